@@ -1,0 +1,53 @@
+# Each target sets up all that it needs. Only Rust and Python 3.11+ must be there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# Without compiled bytecode, importing PyTorch takes twice as long.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates python -type f -not -name '*.pyc')
+export PYO3_PYTHON := $(BIN)/python
+
+.PHONY: demo test quick lint format bench install
+
+demo: $(VENV)/.demo install
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev install
+	cargo test --workspace --locked --quiet
+	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+# The tests that import no large library.
+quick: $(VENV)/.dev install
+	$(BIN)/pytest -n 2 -m 'not frameworks' $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	cargo fmt --all
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: $(VENV)/.dev install
+	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
+
+install: $(VENV)/.wheel
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv 'maturin>=1.9.4,<2'
+	touch $@
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.tools pyproject.toml
+	$(INSTALL) --group $*
+	touch $@
+
+$(VENV)/.wheel: $(VENV)/.tools $(SOURCES)
+	rm -rf dist
+	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out dist
+	$(INSTALL) --reinstall-package oarlock dist/oarlock-*.whl
+	touch $@

@@ -1,0 +1,224 @@
+//! One rank's life: it is started, listened to, stopped, and its end is reported.
+
+mod fault;
+mod lifeline;
+mod oom;
+mod variables;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use oarlock_os::{Child, Children, Exit, Sender, sleep_until};
+use oarlock_types::{
+    Assignment, FailureKind, Fault, NodeSpec, NodeStart, Program, Report, Signal, Source, StartMode, Stream,
+};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub(crate) use self::lifeline::Lifelines;
+pub(crate) use self::variables::{Env, RENDEZVOUS, Variables, per_rank_names, shared_by_ranks};
+use crate::output::{Capture, Output};
+use crate::warm::{Interpreter, Message, Pool};
+
+/// How long the rank that raised is left alone to run its exit handlers, at most.
+const TIME_TO_EXIT: Duration = Duration::from_secs(10);
+
+/// What all ranks of a node share.
+pub(crate) struct Node {
+    pub(crate) spec: Rc<NodeSpec>,
+    pub(crate) children: Rc<Children>,
+    pub(crate) pool: Rc<Pool>,
+    pub(crate) output: Rc<Output>,
+    pub(crate) variables: Variables,
+    pub(crate) lifelines: Lifelines,
+    pub(crate) reports: Sender<Report>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Stop {
+    pub(crate) signal: Signal,
+    pub(crate) spare: Option<u32>,
+    pub(crate) kill_at: Instant,
+}
+
+/// What must stay until the rank's descendants are gone too.
+#[derive(Default)]
+pub(crate) struct Remains {
+    capture: Option<Capture>,
+    lifelines: Vec<io::PipeWriter>,
+}
+
+pub(crate) struct Rank<'a> {
+    node: &'a Node,
+    assignment: &'a Assignment,
+    local_rank: u32,
+    rank: u32,
+    oom: oom::Watch,
+    /// The coordinator has heard how this rank ended.
+    reported: bool,
+    /// We signalled it, so what it does from here on is no fault of its own.
+    signalled: bool,
+    /// A task's function returned; with a result or without.
+    returned: Option<bool>,
+    /// It found that it must not run on preloaded libraries, and left.
+    stale: bool,
+}
+
+impl<'a> Rank<'a> {
+    pub(crate) fn new(node: &'a Node, assignment: &'a Assignment, local_rank: u32) -> Self {
+        Self {
+            node,
+            assignment,
+            local_rank,
+            rank: assignment.first_rank + local_rank,
+            oom: oom::Watch::new(),
+            reported: false,
+            signalled: false,
+            returned: None,
+            stale: false,
+        }
+    }
+
+    pub(crate) async fn run(
+        mut self,
+        stopping: watch::Receiver<Option<Stop>>,
+        started: &impl Fn(u32, NodeStart),
+    ) -> Remains {
+        let mut remains = Remains::default();
+        if let Err(error) = self.live(stopping, started, &mut remains).await {
+            self.report(Fault::new(FailureKind::Startup, format!("could not start: {error}")));
+        }
+        remains
+    }
+
+    async fn live(
+        &mut self,
+        mut stopping: watch::Receiver<Option<Stop>>,
+        started: &impl Fn(u32, NodeStart),
+        remains: &mut Remains,
+    ) -> io::Result<()> {
+        let source = Source { attempt: self.assignment.attempt, rank: self.rank, stream: Stream::Stdout };
+        let (capture, streams) = Capture::open(&self.node.output, source, self.local_rank)?;
+        let capture = remains.capture.insert(capture);
+        let env = self.node.variables.of(self.assignment, self.local_rank);
+        self.node.variables.make_directories(self.assignment, self.local_rank)?;
+        loop {
+            let (lifeline, held) = self.node.lifelines.create()?;
+            remains.lifelines.push(held);
+            let fds = [streams[0].as_fd(), streams[1].as_fd(), lifeline.as_fd()];
+            let (child, mut interpreter, start) = tokio::select! {
+                biased;
+                _ = stopping.wait_for(Option::is_some) => return Ok(()),
+                launched = self.node.pool.launch(self.local_rank, &env, fds) => launched?,
+            };
+            lifeline::arm(&lifeline, child.pid)?;
+            drop(lifeline);
+            let was_warm = start.mode != StartMode::Fresh;
+            started(self.local_rank, start);
+
+            let exit = self.watch(&child, interpreter.as_mut(), &mut stopping).await;
+            if !(std::mem::take(&mut self.stale) && was_warm) {
+                let early = interpreter.as_mut().map(Interpreter::early_errors).unwrap_or_default();
+                self.conclude(exit, &[early, capture.tail()].concat());
+                return Ok(());
+            }
+        }
+    }
+
+    async fn watch(
+        &mut self,
+        child: &Child,
+        mut interpreter: Option<&mut Interpreter>,
+        stopping: &mut watch::Receiver<Option<Stop>>,
+    ) -> Exit {
+        let mut resample = tokio::time::interval_at(Instant::now() + oom::PERIOD, oom::PERIOD);
+        let (mut signal_at, mut killed) = (None, false);
+        let exit = loop {
+            let stop = *stopping.borrow_and_update();
+            if let Some(stop) = stop {
+                let spared = self.reported && stop.spare == Some(self.rank);
+                let wait = TIME_TO_EXIT.min(stop.kill_at.duration_since(Instant::now()) / 2);
+                signal_at.get_or_insert(Instant::now() + if spared { wait } else { Duration::ZERO });
+            }
+            // Timers round up to a millisecond, which a restart should not pay for.
+            if let Some(stop) = stop.filter(|_| !self.signalled && signal_at <= Some(Instant::now())) {
+                self.signalled = true;
+                child.signal_group(stop.signal);
+                child.signal_group(Signal::CONT);
+            }
+            tokio::select! {
+                biased;
+                message = next_message(&mut interpreter) => self.hear(message),
+                exit = child.wait() => break exit,
+                Ok(()) = stopping.changed() => {}
+                () = sleep_until(signal_at), if !self.signalled => {}
+                () = sleep_until(stop.map(|stop| stop.kill_at)), if !killed => {
+                    (self.signalled, killed) = (true, true);
+                    child.kill();
+                }
+                _ = resample.tick() => self.oom.resample(),
+            }
+        };
+        if let Some(interpreter) = interpreter {
+            interpreter.hang_up();
+            while let Some(message) = interpreter.next().await {
+                self.hear(message);
+            }
+        }
+        exit
+    }
+
+    fn hear(&mut self, message: Message) {
+        match message {
+            Message::Imported(step) => self.node.pool.learn(self.local_rank, step),
+            Message::Stale { reason, leaving } => {
+                self.stale = leaving;
+                self.node.pool.distrust(self.assignment.attempt, reason);
+            }
+            Message::Raised(raised) if !self.signalled => {
+                self.report(fault::of_exception(raised, self.oom.kill()))
+            }
+            Message::Returned { has_result } => self.returned = Some(has_result),
+            _ => {}
+        }
+    }
+
+    fn conclude(&mut self, exit: Exit, last_output: &[u8]) {
+        if self.signalled || self.reported {
+            return;
+        }
+        let program = &self.node.spec.job.program;
+        match (exit, self.returned) {
+            (Exit::Status(0), None) if matches!(program, Program::Task) => {
+                self.report(Fault::new(FailureKind::Exit, "exited with status 0 before the task returned"));
+            }
+            (Exit::Status(0), returned) => {
+                self.node
+                    .reports
+                    .send(&Report::Finished { rank: self.rank, has_result: returned == Some(true) });
+            }
+            _ => {
+                let reports_exceptions = !matches!(program, Program::Command { .. });
+                self.report(fault::of_exit(exit, last_output, reports_exceptions, self.oom.kill()));
+            }
+        }
+    }
+
+    fn report(&mut self, fault: Fault) {
+        if !std::mem::replace(&mut self.reported, true) {
+            self.node.reports.send(&Report::Faulted { rank: self.rank, fault });
+        }
+    }
+}
+
+async fn next_message(interpreter: &mut Option<&mut Interpreter>) -> Message {
+    if let Some(open) = interpreter {
+        match open.next().await {
+            Some(message) => return message,
+            None => *interpreter = None,
+        }
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,5 @@
+//! A backend starts agents, reports on them and stops them. It decides nothing.
+
+mod local;
+
+pub use local::{AgentEvent, Local};

@@ -1,0 +1,195 @@
+//! Writes ranks' chunks as whole lines, for a running job and for `oarlock logs` alike.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use oarlock_store::Chunk;
+use oarlock_types::lines::{Lines, last_drawn};
+use oarlock_types::{ChunkKind, Source, Stream};
+
+/// An unfinished line that has stood this long is a prompt or a status, not a fragment.
+const STANDING: Duration = Duration::from_millis(150);
+const BUFFER: usize = 64 << 10;
+/// A longer unfinished line may have wrapped, and cannot be erased.
+const ERASABLE: usize = 60;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Labels {
+    /// Only one rank is shown.
+    Alone,
+    OnTerminal,
+    Always,
+}
+
+/// The unfinished line that the cursor stands in.
+struct Open {
+    source: Source,
+    /// How much of it has been written.
+    shown: usize,
+    /// It will be written again, so it may be wiped to make room.
+    erasable: bool,
+}
+
+pub struct Screen {
+    file: File,
+    is_terminal: bool,
+    buffer: Vec<u8>,
+    open: Option<Open>,
+    wants_label: bool,
+}
+
+impl Screen {
+    pub fn new(fd: &BorrowedFd<'_>) -> io::Result<Self> {
+        let file = File::from(fd.try_clone_to_owned()?);
+        Ok(Self { is_terminal: file.is_terminal(), file, buffer: Vec::new(), open: None, wants_label: true })
+    }
+
+    /// Makes room for a line of `source`, and returns how much of that line is there already.
+    fn turn_to(&mut self, source: Option<Source>) -> usize {
+        match self.open.take() {
+            Some(open) if Some(open.source) == source => return open.shown,
+            Some(open) if open.erasable && self.is_terminal => self.buffer.extend(b"\r\x1b[K"),
+            Some(_) => self.buffer.push(b'\n'),
+            None => {}
+        }
+        self.wants_label = true;
+        0
+    }
+
+    /// A redraw starts over at the left edge, so it gets the label again.
+    fn put(&mut self, label: &[u8], text: &[u8]) {
+        if label.is_empty() {
+            return self.buffer.extend_from_slice(text);
+        }
+        let mut rest = text;
+        while !rest.is_empty() {
+            let piece;
+            (piece, rest) = rest.split_at(memchr::memchr(b'\r', rest).map_or(rest.len(), |at| at + 1));
+            if self.wants_label && piece != b"\r" {
+                self.buffer.extend_from_slice(label);
+            }
+            self.buffer.extend_from_slice(piece);
+            self.wants_label = piece.ends_with(b"\r");
+        }
+    }
+
+    fn line(&mut self, source: Source, label: &[u8], line: &[u8]) {
+        let shown = self.turn_to(Some(source));
+        match line {
+            [] => self.buffer.extend_from_slice(label),
+            _ => self.put(label, &line[shown..]),
+        }
+        self.buffer.push(b'\n');
+    }
+
+    fn unfinished(&mut self, source: Source, label: &[u8], text: &mut Vec<u8>, is_last: bool) {
+        let shown = self.turn_to(Some(source));
+        self.put(label, &text[shown..]);
+        // A bar would grow without end. Its last drawing is enough to write it again.
+        let drawn = last_drawn(text).len() + text.iter().rev().take_while(|byte| **byte == b'\r').count();
+        text.drain(..text.len().saturating_sub(drawn + 1));
+        let erasable = !is_last && (text.len() < ERASABLE || text.contains(&b'\r'));
+        self.open = Some(Open { source, shown: text.len(), erasable });
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let written = self.file.write_all(&self.buffer);
+        self.buffer.clear();
+        written
+    }
+}
+
+struct Speaker {
+    lines: Lines,
+    label: Vec<u8>,
+    /// When its unfinished line last grew, unless that has been shown since.
+    grew: Option<Instant>,
+}
+
+pub struct Console {
+    /// Standard output and error, or one screen for both.
+    screens: Vec<Screen>,
+    labels: Labels,
+    speakers: BTreeMap<Source, Speaker>,
+}
+
+fn screen_for(screens: &mut [Screen], stream: Stream) -> &mut Screen {
+    &mut screens[(stream as usize).min(screens.len() - 1)]
+}
+
+impl Console {
+    pub fn new(screens: Vec<Screen>, labels: Labels) -> Self {
+        Self { screens, labels, speakers: BTreeMap::new() }
+    }
+
+    pub fn push(&mut self, chunk: &Chunk) -> io::Result<()> {
+        let source = chunk.header.source;
+        let screen = screen_for(&mut self.screens, source.stream);
+        let labelled =
+            self.labels == Labels::Always || (self.labels == Labels::OnTerminal && screen.is_terminal);
+        let speaker = self.speakers.entry(source).or_insert_with(|| {
+            let label = if labelled { format!("[rank {}] ", source.rank).into() } else { Vec::new() };
+            Speaker { lines: Lines::default(), label, grew: None }
+        });
+        match chunk.header.kind {
+            ChunkKind::Data => {
+                speaker.lines.push(&chunk.bytes, |line| screen.line(source, &speaker.label, line));
+                speaker.grew = (!speaker.lines.unfinished().is_empty()).then(Instant::now);
+            }
+            ChunkKind::Label => speaker.label.clone_from(&chunk.bytes),
+            ChunkKind::End => {
+                if !speaker.lines.unfinished().is_empty() {
+                    screen.unfinished(source, &speaker.label, speaker.lines.unfinished(), true);
+                }
+                self.speakers.remove(&source);
+            }
+            ChunkKind::Note => {
+                speaker.lines.finish(|line| screen.line(source, &speaker.label, line));
+                return self.say(&format!("rank {}: {}", source.rank, String::from_utf8_lossy(&chunk.bytes)));
+            }
+        }
+        if screen.buffer.len() > BUFFER { screen.flush() } else { Ok(()) }
+    }
+
+    /// A line of Oarlock's own.
+    pub fn say(&mut self, message: &str) -> io::Result<()> {
+        let screen = screen_for(&mut self.screens, Stream::Stderr);
+        screen.turn_to(None);
+        writeln!(screen.buffer, "oarlock: {message}")?;
+        self.flush()
+    }
+
+    /// Shows progress bars, and prompts where another rank's line cannot spoil them.
+    pub fn show_unfinished(&mut self) -> io::Result<()> {
+        for (source, speaker) in &mut self.speakers {
+            let Some(grew) = speaker.grew else { continue };
+            let (screen, text) = (screen_for(&mut self.screens, source.stream), speaker.lines.unfinished());
+            let is_prompt = screen.is_terminal && grew.elapsed() > STANDING;
+            if !text.is_empty()
+                && (self.labels == Labels::Alone || is_prompt || memchr::memchr(b'\r', text).is_some())
+            {
+                screen.unfinished(*source, &speaker.label, text, false);
+                speaker.grew = None;
+            }
+        }
+        self.flush()
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.screens.iter_mut().map(Screen::flush).fold(Ok(()), Result::and)
+    }
+
+    /// Ends every line, except that one rank's piped standard output stays exactly as it was written.
+    pub fn finish(&mut self) -> io::Result<()> {
+        for (source, mut speaker) in std::mem::take(&mut self.speakers) {
+            let screen = screen_for(&mut self.screens, source.stream);
+            speaker.lines.finish(|line| screen.line(source, &speaker.label, line));
+        }
+        let exact = self.labels == Labels::Alone && self.screens.len() == 2 && !self.screens[0].is_terminal;
+        self.screens.iter_mut().skip(exact.into()).for_each(|screen| _ = screen.turn_to(None));
+        self.flush()
+    }
+}

@@ -1,0 +1,181 @@
+//! Finds the cause of a failed attempt. It goes by what each rank reported and in which order the
+//! reports arrived, never by the nodes' clocks.
+
+use oarlock_types::{Failure, FailureKind, Fault};
+
+#[derive(Clone)]
+enum Fate {
+    Running,
+    Finished {
+        has_result: bool,
+    },
+    Faulted(Box<Fault>),
+    /// Its node was lost.
+    Vanished,
+}
+
+enum Cause {
+    Rank(u32),
+    Other(Box<Failure>),
+}
+
+pub(crate) struct Evidence {
+    fates: Vec<Fate>,
+    running: u32,
+    cause: Option<Cause>,
+    first_finished: Option<u32>,
+    first_to_lose_peer: Option<u32>,
+}
+
+impl Evidence {
+    pub(crate) fn new(world_size: u32) -> Self {
+        Self {
+            fates: vec![Fate::Running; world_size as usize],
+            running: world_size,
+            cause: None,
+            first_finished: None,
+            first_to_lose_peer: None,
+        }
+    }
+
+    /// A rank's first fate stands.
+    fn settle(&mut self, rank: u32, fate: Fate) -> bool {
+        let slot = &mut self.fates[rank as usize];
+        let was_running = matches!(slot, Fate::Running);
+        if was_running {
+            *slot = fate;
+            self.running -= 1;
+        }
+        was_running
+    }
+
+    pub(crate) fn finished(&mut self, rank: u32, has_result: bool) {
+        if self.settle(rank, Fate::Finished { has_result }) && self.cause.is_none() {
+            self.first_finished.get_or_insert(rank);
+        }
+    }
+
+    pub(crate) fn faulted(&mut self, rank: u32, fault: Fault) {
+        let (lost_peer, fatal) = (fault.lost_peer, fault.fatal);
+        if !self.settle(rank, Fate::Faulted(Box::new(fault))) {
+            return;
+        }
+        if lost_peer {
+            self.first_to_lose_peer.get_or_insert(rank);
+        } else if self.cause.is_none() || (fatal && !self.is_fatal()) {
+            // `Fatal` takes the place of an earlier error, since it is why the job ends.
+            self.cause = Some(Cause::Rank(rank));
+        }
+    }
+
+    /// Returns whether any of the ranks had work left.
+    pub(crate) fn vanished(&mut self, ranks: std::ops::Range<u32>) -> bool {
+        ranks.filter(|rank| self.settle(*rank, Fate::Vanished)).count() > 0
+    }
+
+    /// A failure that belongs to no rank. It is the cause unless one is known.
+    pub(crate) fn struck(&mut self, failure: Failure) {
+        self.cause.get_or_insert(Cause::Other(Box::new(failure)));
+    }
+
+    pub(crate) fn has_cause(&self) -> bool {
+        self.cause.is_some()
+    }
+
+    pub(crate) fn has_symptoms(&self) -> bool {
+        self.first_to_lose_peer.is_some()
+    }
+
+    pub(crate) fn all_accounted_for(&self) -> bool {
+        self.running == 0
+    }
+
+    pub(crate) fn any_finished(&self) -> bool {
+        self.first_finished.is_some()
+    }
+
+    pub(crate) fn culprit(&self) -> Option<u32> {
+        match self.cause {
+            Some(Cause::Rank(rank)) => Some(rank),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_fatal(&self) -> bool {
+        self.culprit()
+            .or(self.first_to_lose_peer)
+            .and_then(|rank| self.fault(rank))
+            .is_some_and(|fault| fault.fatal)
+    }
+
+    fn fault(&self, rank: u32) -> Option<&Fault> {
+        match &self.fates[rank as usize] {
+            Fate::Faulted(fault) => Some(fault),
+            _ => None,
+        }
+    }
+
+    fn ranks(&self) -> impl Iterator<Item = (u32, &Fate)> {
+        (0..).zip(&self.fates)
+    }
+
+    pub(crate) fn all_finished(&self) -> bool {
+        self.fates.iter().all(|fate| matches!(fate, Fate::Finished { .. }))
+    }
+
+    pub(crate) fn result_rank(&self) -> Option<u32> {
+        self.ranks()
+            .find(|(_, fate)| matches!(fate, Fate::Finished { has_result: true }))
+            .map(|(rank, _)| rank)
+    }
+
+    /// Ranks lost a peer, yet no rank gave a reason. Blames whoever they were waiting for.
+    pub(crate) fn blame_the_absent<'a>(&mut self, node_of: impl Fn(u32) -> &'a str) {
+        let Some(witness) = self.first_to_lose_peer.filter(|_| self.cause.is_none()) else { return };
+        let silent = self.ranks().find(|(_, fate)| matches!(fate, Fate::Running)).map(|(rank, _)| rank);
+        let absent = match (self.first_finished, silent) {
+            (Some(rank), _) => {
+                Some((rank, FailureKind::Exit, "finished while other ranks were waiting for it"))
+            }
+            (None, Some(rank)) if self.running == 1 => {
+                Some((rank, FailureKind::Hang, "stopped answering its peers"))
+            }
+            _ => None,
+        };
+        self.cause = Some(match absent {
+            None => Cause::Rank(witness),
+            Some((rank, kind, summary)) => {
+                let seen = self.fault(witness).map_or("", |fault| &fault.detail);
+                let fault =
+                    Fault { detail: format!("Rank {witness} saw:\n{seen}"), ..Fault::new(kind, summary) };
+                Cause::Other(Box::new(rank_failure(rank, node_of(rank), &fault)))
+            }
+        });
+    }
+
+    pub(crate) fn verdict<'a>(&self, node_of: impl Fn(u32) -> &'a str) -> Option<Failure> {
+        let mut failure = match self.cause.as_ref()? {
+            Cause::Rank(rank) => rank_failure(*rank, node_of(*rank), self.fault(*rank)?),
+            Cause::Other(failure) => (**failure).clone(),
+        };
+        let blamed = failure.rank;
+        for (rank, fate) in self.ranks().filter(|(rank, _)| Some(*rank) != blamed) {
+            match fate {
+                Fate::Running => failure.stopped.push(rank),
+                Fate::Faulted(fault) if fault.lost_peer => failure.consequences.push(rank),
+                Fate::Faulted(_) => failure.also_failed.push(rank),
+                Fate::Finished { .. } | Fate::Vanished => {}
+            }
+        }
+        Some(failure)
+    }
+}
+
+fn rank_failure(rank: u32, node: &str, fault: &Fault) -> Failure {
+    Failure {
+        rank: Some(rank),
+        node: Some(node.into()),
+        detail: fault.detail.clone(),
+        ..Failure::new(fault.kind, format!("rank {rank} on {node} {}", fault.summary))
+    }
+}

@@ -1,0 +1,36 @@
+//! The coordinator: inputs and a time go in, commands come out. It decides membership, attempts
+//! and blame, and touches no process, socket or clock.
+
+mod attempt;
+mod blame;
+mod coordinator;
+mod roster;
+
+use oarlock_types::{Event, Join, Order, Report};
+
+pub use coordinator::Coordinator;
+
+/// One connection of one agent. An agent that replaces another has a new id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub u64);
+
+impl NodeId {
+    /// The agent that the coordinator lives in. It always holds rank 0.
+    pub const HOST: Self = Self(0);
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Joined(NodeId, Join),
+    Reported(NodeId, Report),
+    Disconnected(NodeId),
+    /// The time that `Coordinator::deadline` gave has come.
+    Tick,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Send(NodeId, Order),
+    /// Every connected node is to record this.
+    Publish(Event),
+}

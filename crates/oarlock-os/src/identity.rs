@@ -1,0 +1,42 @@
+use std::{fs, io};
+
+use oarlock_types::{ProcessId, RunId};
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn new_run_id() -> io::Result<RunId> {
+    Ok(RunId { created: jiff::Timestamp::now(), id: format!("{:012x}", getrandom::u64()? >> 16) })
+}
+
+pub fn new_secret() -> io::Result<String> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
+}
+
+pub fn this_process() -> ProcessId {
+    let pid = std::process::id() as i32;
+    ProcessId { space: pid_space(), pid, start_ticks: start_ticks(pid).unwrap_or_default() }
+}
+
+/// False also where it cannot be known, as for a process on another machine.
+pub fn is_dead(process: &ProcessId) -> bool {
+    process.space == pid_space() && start_ticks(process.pid).unwrap_or_default() != process.start_ticks
+}
+
+fn pid_space() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+    format!("{} {}", boot.trim(), namespace.display())
+}
+
+fn start_ticks(pid: i32) -> Option<u64> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    (fields.next()? != "Z").then(|| fields.nth(18)?.parse().ok())?
+}
+
+/// The name that `top` and `pgrep` see.
+pub fn name_process(name: &std::ffi::CStr) {
+    rustix::thread::set_name(name).ok();
+}

@@ -1,0 +1,36 @@
+//! The Linux underneath drivers and agents: children, signals, sockets and devices.
+
+mod children;
+pub mod gpus;
+mod identity;
+mod link;
+mod signals;
+
+use std::io;
+
+pub use children::{Child, Children, Exit};
+pub use identity::{hostname, is_dead, name_process, new_run_id, new_secret, this_process};
+pub use link::{Receiver, Sender, inherit, inherited, link, send_fds, unix_stream};
+pub use signals::{send_signal, signals, take_over_from_python};
+
+/// Runs an event loop on this thread. Children must be started from it: they die with it.
+pub fn block_on<T>(main: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = tokio::task::LocalSet::new().block_on(&runtime, main);
+    // A name look-up may still be blocked, and nobody wants its answer.
+    runtime.shutdown_background();
+    Ok(result)
+}
+
+/// Sleeps until `deadline`, or for ever if there is none.
+pub async fn sleep_until(deadline: Option<tokio::time::Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// The CPUs that this process may run on.
+pub fn cpus() -> io::Result<u32> {
+    Ok(rustix::thread::sched_getaffinity(None)?.count())
+}

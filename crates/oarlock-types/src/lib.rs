@@ -1,0 +1,28 @@
+//! Specs, events, failures and wire messages. No I/O.
+
+pub mod duration;
+mod event;
+mod failure;
+pub mod lines;
+mod output;
+mod report;
+mod signal;
+mod spec;
+pub mod variables;
+mod wire;
+
+pub use event::*;
+pub use failure::*;
+pub use output::*;
+pub use report::*;
+pub use signal::*;
+pub use spec::*;
+pub use wire::*;
+
+/// `1 rank`, `2 ranks`.
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}

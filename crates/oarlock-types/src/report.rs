@@ -1,0 +1,58 @@
+//! The failure report, as the terminal, `show` and `TaskFailed` all give it.
+
+use std::fmt;
+
+use crate::{Failure, RankSet, counted};
+
+pub struct FailureReport<'a> {
+    pub task: &'a str,
+    pub failure: &'a Failure,
+    pub attempt: Option<u32>,
+    pub retries: u32,
+    /// `None` if the run was not recorded.
+    pub run: Option<&'a str>,
+}
+
+impl fmt::Display for FailureReport<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let failure = self.failure;
+        write!(f, "{} failed: {}", self.task, failure.message)?;
+        if let Some(attempt) = self.attempt.filter(|_| self.retries > 0) {
+            write!(f, " (attempt {} of {})", attempt + 1, self.retries.max(attempt) + 1)?;
+        }
+
+        let mut footer = Vec::new();
+        let mut others = |set: &RankSet, one: &str, many: &str| {
+            if set.count > 0 {
+                let noun = if failure.rank.is_some() { "other rank" } else { "rank" };
+                let what = if set.count == 1 { one } else { many };
+                footer.push(format!("{} {what} ({}).", counted(set.count, noun), listed(set)));
+            }
+        };
+        others(&failure.also_failed, "then failed too", "then failed too");
+        others(&failure.consequences, "lost its connection as a result", "lost their connection as a result");
+        others(&failure.stopped, "was stopped as a result", "were stopped as a result");
+        if let Some(run) = self.run.filter(|_| self.attempt.is_some()) {
+            let rank = failure.rank.map(|rank| format!(" --rank {rank}")).unwrap_or_default();
+            footer.push(format!("logs: oarlock logs {run}{rank}"));
+        }
+
+        for block in [failure.detail.trim_end(), &footer.join("\n")] {
+            if !block.is_empty() {
+                writeln!(f)?;
+                for line in block.lines() {
+                    write!(f, "\n{}{line}", if line.is_empty() { "" } else { "  " })?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn listed(set: &RankSet) -> String {
+    let mut names: Vec<_> = set.ranks.iter().map(u32::to_string).collect();
+    if set.count as usize > names.len() {
+        names.push("...".into());
+    }
+    format!("{} {}", if set.count == 1 { "rank" } else { "ranks" }, names.join(", "))
+}

@@ -1,0 +1,58 @@
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// A Linux signal, by number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signal(pub i32);
+
+const NAMES: [&str; 31] = [
+    "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
+    "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "XCPU", "XFSZ",
+    "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
+];
+
+impl Signal {
+    pub const HUP: Self = Self(1);
+    pub const INT: Self = Self(2);
+    pub const QUIT: Self = Self(3);
+    pub const ILL: Self = Self(4);
+    pub const ABRT: Self = Self(6);
+    pub const BUS: Self = Self(7);
+    pub const FPE: Self = Self(8);
+    pub const KILL: Self = Self(9);
+    pub const SEGV: Self = Self(11);
+    pub const TERM: Self = Self(15);
+    pub const CHLD: Self = Self(17);
+    pub const CONT: Self = Self(18);
+    pub const STOP: Self = Self(19);
+
+    /// The signals that stop a job unless the user names others.
+    pub const STOPPING: [Self; 4] = [Self::TERM, Self::INT, Self::HUP, Self::QUIT];
+
+    pub fn can_be_handled(self) -> bool {
+        ![Self::KILL, Self::STOP, Self::ILL, Self::BUS, Self::FPE, Self::SEGV, Self::CHLD].contains(&self)
+    }
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (1..).zip(NAMES).find(|(number, _)| *number == self.0) {
+            Some((_, name)) => write!(f, "SIG{name}"),
+            None => write!(f, "signal {}", self.0),
+        }
+    }
+}
+
+impl FromStr for Signal {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        (1..)
+            .zip(NAMES)
+            .find(|(_, name)| text.trim().strip_prefix("SIG") == Some(name))
+            .map(|(number, _)| Self(number))
+            .ok_or_else(|| format!("{text:?} is not a signal's name, such as SIGTERM"))
+    }
+}

@@ -1,0 +1,195 @@
+//! What to run. Specs travel over private sockets only, since `env` may hold secrets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{RunId, Signal, Stream};
+
+pub const MAX_NODES: u32 = 16_384;
+/// The most ranks that one machine runs, over all its nodes.
+pub const MAX_LOCAL_RANKS: u32 = 1024;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub program: Program,
+    /// Present when ranks get torchrun's variables.
+    pub torch: Option<TorchSpec>,
+    pub ranks_per_node: u32,
+    pub policy: Policy,
+    pub env: BTreeMap<String, String>,
+    pub fork: bool,
+    pub stop_signals: Vec<Signal>,
+    pub output: OutputSpec,
+}
+
+impl JobSpec {
+    /// A variable as ranks inherit it.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        self.env.get(name).cloned().or_else(|| std::env::var(name).ok())
+    }
+}
+
+/// The settings that the coordinator decides by.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Policy {
+    pub min_nodes: u32,
+    pub max_nodes: u32,
+    pub retries: u32,
+    /// For each attempt.
+    pub timeout: Option<Duration>,
+    /// From the signal that asks a rank to stop until it is killed.
+    pub grace: Duration,
+    pub join_timeout: Duration,
+    /// How long a gang that is large enough waits to become complete.
+    pub last_call: Duration,
+}
+
+impl Policy {
+    /// A fixed number of nodes, with torchrun's waiting times.
+    pub fn of_size(nodes: u32) -> Self {
+        Self {
+            min_nodes: nodes,
+            max_nodes: nodes,
+            retries: 0,
+            timeout: None,
+            grace: Duration::from_secs(30),
+            join_timeout: Duration::from_secs(600),
+            last_call: Duration::from_secs(30),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Program {
+    Script {
+        path: OsString,
+        args: Vec<OsString>,
+    },
+    Module {
+        name: String,
+        args: Vec<OsString>,
+    },
+    /// A pickled call, which lies in the job's scratch directory.
+    Task,
+    /// Anything that is not run by Oarlock's own Python.
+    Command {
+        program: OsString,
+        args: Vec<OsString>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TorchSpec {
+    pub role: String,
+    /// `TORCHELASTIC_RUN_ID`, when it is not the run's own id.
+    pub rendezvous_id: Option<String>,
+    pub virtual_local_rank: bool,
+}
+
+impl Default for TorchSpec {
+    fn default() -> Self {
+        Self { role: "default".into(), rendezvous_id: None, virtual_local_rank: false }
+    }
+}
+
+/// Where ranks' output goes, besides the store.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct OutputSpec {
+    /// Ranks to show live; all of them if `None`.
+    pub ranks: Option<BTreeSet<u32>>,
+    /// The same, by local rank.
+    pub local_ranks: Option<BTreeSet<u32>>,
+    pub redirects: StreamChoice,
+    pub tee: StreamChoice,
+    pub prefix_template: Option<String>,
+    pub log_dir: Option<PathBuf>,
+    /// For each stream, the words that copy a line to its filtered file.
+    pub duplicate_filters: [Vec<String>; 2],
+    pub terminal: Terminal,
+}
+
+/// What the driver's own standard output and error are, so that the ranks' can be alike.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Terminal {
+    /// For each stream that is a terminal, its rows and columns.
+    pub sizes: [Option<(u16, u16)>; 2],
+    /// Both streams lead to the same place.
+    pub merged: bool,
+}
+
+/// torchrun's stream masks: 1 is standard output, 2 standard error, 3 both.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StreamChoice {
+    pub all: u8,
+    pub by_local_rank: BTreeMap<u32, u8>,
+}
+
+impl StreamChoice {
+    pub fn includes(&self, local_rank: u32, stream: Stream) -> bool {
+        self.by_local_rank.get(&local_rank).unwrap_or(&self.all) & (1 << stream as u8) != 0
+    }
+}
+
+/// Everything that one agent is told.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeSpec {
+    pub job: JobSpec,
+    /// Unique to this agent, and the run's id if it coordinates.
+    pub run: RunId,
+    pub name: String,
+    /// Its place among the nodes, if that is fixed.
+    pub node_rank: Option<u32>,
+    /// How many of the job's nodes are known to be on this machine.
+    pub nodes_here: u32,
+    pub rendezvous: Rendezvous,
+    /// This node's part of a machine's GPUs, as `CUDA_VISIBLE_DEVICES`.
+    pub devices: Option<String>,
+    pub store: Option<PathBuf>,
+    pub scratch: PathBuf,
+    pub installation: Installation,
+}
+
+/// How a node finds the coordinator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rendezvous {
+    pub host: String,
+    /// 0 lets the coordinator take any free port.
+    pub port: u16,
+    /// `None`: coordinate if `host` is this machine and nobody else on it does.
+    pub coordinates: Option<bool>,
+    /// Listen beyond loopback.
+    pub public: bool,
+    pub secret: String,
+}
+
+impl Rendezvous {
+    /// For a gang that lives on this machine alone.
+    pub fn private(secret: String) -> Self {
+        Self { host: "localhost".into(), port: 0, coordinates: Some(true), public: false, secret }
+    }
+}
+
+/// The Python that runs Oarlock, and the `oarlock` package's directory.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Installation {
+    pub python: PathBuf,
+    pub package: PathBuf,
+}
+
+/// The files in a job's scratch directory through which a task's values pass.
+pub mod task_files {
+    pub const CALL: &str = "call";
+
+    pub fn result(attempt: u32, rank: u32) -> String {
+        format!("result-{attempt}-{rank}")
+    }
+
+    pub fn exception(attempt: u32, rank: u32) -> String {
+        format!("exception-{attempt}-{rank}")
+    }
+}

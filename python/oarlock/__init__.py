@@ -1,0 +1,39 @@
+"""Runs Python training as a gang of processes, and keeps it training through failures."""
+
+# Every rank and every command imports this package, so its names load on first use.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from oarlock._context import Context, context
+    from oarlock._errors import Fatal, IgnoreOutputs, OarlockError, TaskFailed
+    from oarlock._options import Torch
+    from oarlock._task import Task, task
+else:
+    _HOMES = {
+        "_context": ("Context", "context"),
+        "_errors": ("Fatal", "IgnoreOutputs", "OarlockError", "TaskFailed"),
+        "_options": ("Torch",),
+        "_task": ("Task", "task"),
+    }
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(__import__(f"oarlock.{home}", fromlist=names), name)
+                return globals()[name]
+        raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "Context",
+    "Fatal",
+    "IgnoreOutputs",
+    "OarlockError",
+    "Task",
+    "TaskFailed",
+    "Torch",
+    "context",
+    "task",
+]

@@ -1,0 +1,3 @@
+from oarlock._engine import main
+
+main()

@@ -1,0 +1,43 @@
+"""The exceptions that ranks raise to Oarlock, and that Oarlock raises to callers."""
+
+from typing import Literal
+
+FailureKind = Literal[
+    "exception", "exit", "signal", "oom", "hang", "timeout", "node_lost", "preempted", "startup"
+]
+
+
+class Fatal(Exception):
+    """Raise it in a rank to fail the job without retries."""
+
+    __module__ = "oarlock"
+
+
+class IgnoreOutputs(Exception):
+    """Raise it in a rank to give no result. The result is that of the lowest rank that returned."""
+
+    __module__ = "oarlock"
+
+
+class OarlockError(Exception):
+    """A job could not be run, or gave no result."""
+
+    __module__ = "oarlock"
+
+
+class TaskFailed(OarlockError):
+    """A job failed. The message is the failure report, and `__cause__` is the rank's own exception."""
+
+    __module__ = "oarlock"
+
+    def __init__(
+        self, report: str, kind: FailureKind, rank: int | None, node: str | None, run_id: str
+    ) -> None:
+        super().__init__(report, kind, rank, node, run_id)
+        self.kind = kind
+        self.rank = rank
+        self.node = node
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,51 @@
+"""An interpreter's socket to its agent. Messages are lines of JSON, and may carry descriptors."""
+
+import contextlib
+import json
+import os
+import socket
+from typing import Any
+
+
+class Channel:
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._fd = fd
+        self._owner = os.getpid()
+        self._unread = b""
+        self._fds: list[list[int]] = []
+
+    def move_to(self, fd: int) -> None:
+        """In a fork, which has a socket of its own."""
+        for inherited in self._fd, *(fd for fds in self._fds for fd in fds):
+            os.close(inherited)
+        self._fd, self._owner, self._unread, self._fds = fd, os.getpid(), b"", []
+
+    @property
+    def is_ours(self) -> bool:
+        """False in the processes that a rank forks."""
+        return os.getpid() == self._owner
+
+    def receive(self) -> tuple[Any, list[int]]:
+        """The next request and its descriptors. Exits if the agent is gone."""
+        connection = socket.socket(fileno=self._fd)
+        while b"\n" not in self._unread:
+            data, fds, _, _ = socket.recv_fds(connection, 1 << 16, 4)
+            if not data:
+                os._exit(0)
+            self._unread += data
+            if fds:
+                self._fds.append(fds)
+        connection.detach()
+        line, _, self._unread = self._unread.partition(b"\n")
+        # Descriptors arrive on a space of their own, just before their request.
+        fds = self._fds.pop(0) if line.startswith(b" ") else []
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return json.loads(line), fds
+
+    def send(self, kind: str, **fields: object) -> None:
+        data = json.dumps({kind: fields}, ensure_ascii=False).encode(errors="replace") + b"\n"
+        with contextlib.suppress(OSError):
+            while data and self.is_ours:
+                data = data[os.write(self._fd, data) :]

@@ -1,0 +1,88 @@
+"""Serves the agent's requests until this process is to be a rank."""
+
+import atexit
+import gc
+import json
+import os
+import sys
+from typing import Any
+
+from oarlock._rank import fork, report
+from oarlock._rank.channel import Channel
+from oarlock._rank.imports import Importer
+from oarlock._rank.libraries import origin_of
+from oarlock._rank.predict import predict
+from oarlock._rank.preload import preload
+from oarlock._rank.program import Program
+from oarlock._rank.shelf import Shelf
+
+# Set once this process is a rank.
+current: tuple[Channel, Program]
+
+
+def serve() -> None:
+    boot = json.loads(os.environ.pop("OARLOCK_BOOT"))
+    if boot["had_pythonpath"]:
+        os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(":")[2]
+    else:
+        del os.environ["PYTHONPATH"]
+    channel = Channel(boot["fd"])
+    program = Program(boot["kind"], boot["scratch"])
+    report.install(channel)
+    fork.keep_sockets_in(program.scratch)
+    # What `preload` froze must be collected at the end, or libraries report it as leaked.
+    atexit.register(gc.unfreeze)
+    shelf = Shelf()
+    importer = Importer(shelf)
+    startup_path, sys.path[:] = list(sys.path), program.path
+
+    while True:
+        request, fds = channel.receive()
+        match request["request"]:
+            case "predict":
+                steps, reason = predict(program)
+                channel.send("predicted", steps=[step.to_wire() for step in steps], reason=reason)
+            case "preload":
+                _forget_shadowed(startup_path, importer)
+                os.environ.update(request["env"])
+                preload(channel, program, importer, request["steps"], request["withheld"], request["to_fork"])
+            case "fork":
+                fork.fork(channel, fds[0], shelf)
+            case "run":
+                break
+
+    _forget_shadowed(startup_path, importer)
+    sys.path[:] = startup_path
+    _become_rank(request, fds)
+    importer.start(channel, learn=request["learn"])
+    global current
+    current = channel, program
+
+
+def _become_rank(request: Any, fds: list[int]) -> None:
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    # The third descriptor is the lifeline, which only has to stay open.
+    stdout, stderr, lifeline = fds
+    os.set_inheritable(lifeline, True)
+    for fd, target in (stdout, 1), (stderr, 2):
+        os.dup2(fd, target)
+        os.close(fd)
+    os.environ.update(request["env"])
+    if request["args"]:
+        args = [os.fsdecode(bytes(arg)) for arg in request["args"]]
+        sys.argv[-len(args) :] = sys.orig_argv[-len(args) :] = args
+    report.dump_stack_on_crash()
+
+
+def _forget_shadowed(startup_path: list[str], importer: Importer) -> None:
+    """The user's own `token.py` or `select.py` must win over the standard one that we imported."""
+    for directory in set(sys.path) - set(startup_path):
+        try:
+            names = {entry.partition(".")[0] for entry in os.listdir(directory or ".")}
+        except OSError:
+            continue
+        for name in names & sys.stdlib_module_names & sys.modules.keys():
+            if origin_of(name, after=importer)[0] == "own":
+                for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+                    del sys.modules[loaded]
