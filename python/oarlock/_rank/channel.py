@@ -26,8 +26,8 @@ class Channel:
         """False in the processes that a rank forks."""
         return os.getpid() == self._owner
 
-    def receive(self) -> tuple[Any, list[int]]:
-        """The next request and its descriptors. Exits if the agent is gone."""
+    def receive(self) -> Any:
+        """The next request. Exits if the agent is gone."""
         connection = socket.socket(fileno=self._fd)
         while b"\n" not in self._unread:
             data, fds, _, _ = socket.recv_fds(connection, 1 << 16, 4)
@@ -38,11 +38,14 @@ class Channel:
                 self._fds.append(fds)
         connection.detach()
         line, _, self._unread = self._unread.partition(b"\n")
-        # Descriptors arrive on a space of their own, just before their request.
-        fds = self._fds.pop(0) if line.startswith(b" ") else []
+        return json.loads(line)
+
+    def take_fds(self) -> list[int]:
+        """The descriptors of the request that was received last. They arrive ahead of it, in order."""
+        fds = self._fds.pop(0)
         for fd in fds:
             os.set_inheritable(fd, False)
-        return json.loads(line), fds
+        return fds
 
     def send(self, kind: str, **fields: object) -> None:
         data = json.dumps({kind: fields}, ensure_ascii=False).encode(errors="replace") + b"\n"

@@ -37,7 +37,7 @@ def serve() -> None:
     startup_path, sys.path[:] = list(sys.path), program.path
 
     while True:
-        request, fds = channel.receive()
+        request = channel.receive()
         match request["request"]:
             case "predict":
                 steps, reason = predict(program)
@@ -47,13 +47,13 @@ def serve() -> None:
                 os.environ.update(request["env"])
                 preload(channel, program, importer, request["steps"], request["withheld"], request["to_fork"])
             case "fork":
-                fork.fork(channel, fds[0], shelf)
+                fork.fork(channel, channel.take_fds()[0], shelf)
             case "run":
                 break
 
     _forget_shadowed(startup_path, importer)
     sys.path[:] = startup_path
-    _become_rank(request, fds)
+    _become_rank(request, channel.take_fds())
     importer.start(channel, learn=request["learn"])
     global current
     current = channel, program

@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use futures_util::future::select_all;
 use oarlock_types::{ChunkKind, NodeSpec, Source, Stream};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
@@ -20,13 +21,19 @@ use super::redraws::Redraws;
 /// How much of the end of a rank's output is kept, to explain its death.
 const TAIL: usize = 64 << 10;
 const READ_SIZE: usize = 64 << 10;
+const PIPE_SIZE: usize = 256 << 10;
+/// Waking for each line would take the CPU from ranks that print at every step. So while output
+/// only trickles, it is collected at this interval.
+const NAP: Duration = Duration::from_millis(25);
+const TRICKLE: usize = 2048;
 /// More than any pipe holds. A child that writes without end cannot keep us reading past it.
 const MOST_AT_ONCE: usize = 2 << 20;
 /// Room on the terminal's lines for the rank's label.
 const LABEL_WIDTH: u16 = 12;
 
 pub(crate) struct Capture {
-    readers: Vec<(Rc<Reader>, AbortHandle)>,
+    readers: Rc<[Reader]>,
+    pump: AbortHandle,
 }
 
 impl Capture {
@@ -36,34 +43,51 @@ impl Capture {
         source: Source,
         local_rank: u32,
     ) -> io::Result<(Self, [OwnedFd; 2])> {
-        let mut readers = Vec::new();
-        let routes =
+        let [stdout, stderr] =
             Stream::BOTH.map(|stream| Route::new(&output.spec, Source { stream, ..source }, local_rank));
-        let mut open = |route: Route| {
-            let (reader, writer) = Reader::open(output.clone(), route)?;
-            readers.push((reader.clone(), tokio::task::spawn_local(reader.pump()).abort_handle()));
-            io::Result::Ok(writer)
-        };
-        let [stdout, stderr] = routes;
         // Only a shared pipe keeps the order between the two streams exact.
         let merge = output.spec.job.output.terminal.merged && stdout.file.is_none() && stderr.file.is_none();
-        let stdout = open(stdout)?;
-        let stderr = if merge { stdout.try_clone()? } else { open(stderr)? };
-        Ok((Self { readers }, [stdout, stderr]))
+        let (first, stdout) = Reader::open(output.clone(), stdout)?;
+        let (readers, stderr) = match merge {
+            true => (Rc::from([first]), stdout.try_clone()?),
+            false => Reader::open(output.clone(), stderr)
+                .map(|(second, stderr)| (Rc::from([first, second]), stderr))?,
+        };
+        let pump = tokio::task::spawn_local(pump(Rc::clone(&readers))).abort_handle();
+        Ok((Self { readers, pump }, [stdout, stderr]))
     }
 
     /// The end of what the rank wrote to standard error.
     pub(crate) fn tail(&self) -> Vec<u8> {
-        self.readers.iter().for_each(|(reader, _)| reader.drain());
-        self.readers.last().map(|(reader, _)| reader.state.borrow().tail.clone().into()).unwrap_or_default()
+        self.readers.iter().for_each(|reader| _ = reader.drain());
+        self.readers.last().map(|reader| reader.state.borrow().tail.clone().into()).unwrap_or_default()
     }
 }
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        for (reader, pump) in &self.readers {
-            pump.abort();
-            reader.close();
+        self.pump.abort();
+        self.readers.iter().for_each(Reader::close);
+    }
+}
+
+async fn pump(readers: Rc<[Reader]>) -> io::Result<()> {
+    loop {
+        match readers.iter().map(Reader::drain).sum() {
+            0 => {
+                // Registered only for this wait, since every write to a registered pipe wakes us.
+                let open = readers.iter().filter(|reader| !reader.state.borrow().ended);
+                // SAFETY: the readers keep the descriptors open for longer than this.
+                let register = |reader: &Reader| unsafe { AsyncFd::register(reader.fd.as_raw_fd()) };
+                let fds = open.map(register).collect::<Result<Vec<_>, _>>()?;
+                if fds.is_empty() {
+                    return Ok(());
+                }
+                select_all(fds.iter().map(|fd| Box::pin(fd.readable()))).await.0.map(drop)?;
+            }
+            1..TRICKLE => tokio::time::sleep(NAP).await,
+            // A rank that writes without pause must not keep the loop from its other work.
+            _ => tokio::task::yield_now().await,
         }
     }
 }
@@ -107,10 +131,11 @@ struct State {
     redraws: Redraws,
     to_store: Vec<u8>,
     tail: VecDeque<u8>,
+    ended: bool,
 }
 
 struct Reader {
-    fd: AsyncFd<OwnedFd>,
+    fd: OwnedFd,
     output: Rc<Output>,
     route: Route,
     state: RefCell<State>,
@@ -121,7 +146,7 @@ thread_local! {
 }
 
 impl Reader {
-    fn open(output: Rc<Output>, route: Route) -> io::Result<(Rc<Self>, OwnedFd)> {
+    fn open(output: Rc<Output>, route: Route) -> io::Result<(Self, OwnedFd)> {
         let size = output.spec.job.output.terminal.sizes[route.source.stream as usize];
         let (ours, theirs) = match size.filter(|_| route.shown && route.file.is_none()) {
             // Progress bars and colours depend on finding a terminal, as they would under torchrun.
@@ -129,33 +154,29 @@ impl Reader {
             None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
         rustix::io::ioctl_fionbio(&ours, true)?;
-        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is held.
-        let fd = unsafe { AsyncFd::register(ours) }?;
-        let reader = Self { fd, output, route, state: RefCell::default() };
+        // Room for a burst that comes during a nap. A terminal has none to set, and a quota may forbid it.
+        rustix::pipe::fcntl_setpipe_size(&ours, PIPE_SIZE).ok();
+        let reader = Self { fd: ours, output, route, state: RefCell::default() };
         if let Some(label) = &reader.route.label {
             reader.pass_on(ChunkKind::Label, label.as_bytes());
         }
-        Ok((Rc::new(reader), theirs))
+        Ok((reader, theirs))
     }
 
-    async fn pump(self: Rc<Self>) {
-        while let Ok(mut ready) = self.fd.readable().await {
-            match ready.try_io(|_| self.read()) {
-                Ok(Ok(0) | Err(_)) => return,
-                // A rank that writes without pause must not keep the loop from its other work.
-                Ok(Ok(_)) => tokio::task::yield_now().await,
-                Err(_would_block) => {}
+    /// Reads what is there, and returns how much that was.
+    fn drain(&self) -> usize {
+        let mut total = 0;
+        while total < MOST_AT_ONCE {
+            match self.read() {
+                Ok(count @ 1..) => total += count,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                _ => {
+                    self.state.borrow_mut().ended = true;
+                    break;
+                }
             }
         }
-    }
-
-    fn drain(&self) {
-        let mut total = 0;
-        while let Ok(count @ 1..) = self.read()
-            && total < MOST_AT_ONCE
-        {
-            total += count;
-        }
+        total
     }
 
     fn read(&self) -> io::Result<usize> {

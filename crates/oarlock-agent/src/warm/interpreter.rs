@@ -95,7 +95,6 @@ impl Interpreter {
         Ok(Self { child, idle: Some(session), early_output: (None, None), socket, requests, messages })
     }
 
-    /// Descriptors overtake what is queued, so the request before must have been answered.
     pub(super) fn send(&self, request: &Request<'_>, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         if !fds.is_empty() {
             oarlock_os::send_fds(&self.socket, fds)?;
