@@ -33,7 +33,7 @@ def train(epochs: int) -> float:
     for epoch in range(epochs):
         # Every rank draws the same order, and takes its own share of it.
         share = training[torch.randperm(len(training))][place.rank :: place.world_size]
-        for batch in share.split(BATCH):
+        for batch in torch.split(share, BATCH):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
             torch.autograd.backward(loss)

@@ -34,7 +34,8 @@ SURROUNDINGS = """
             handlers={int(each): str(signal.getsignal(each)) for each in signal.valid_signals()},
             blocked=list(signal.pthread_sigmask(signal.SIG_BLOCK, [])), leads_session=os.getsid(0) == os.getpid(),
             threads=[torch.get_num_threads(), threading.active_count(), threading.main_thread().native_id == os.getpid()],
-            product=float((torch.ones(300, 300) @ torch.ones(300, 300)).sum()), blas=float((numpy.ones((300, 300)) @ numpy.ones((300, 300))).sum()),
+            product=float((torch.ones(300, 300) @ torch.ones(300, 300)).sum()),
+            blas=float((numpy.ones((300, 300)) @ numpy.ones((300, 300))).sum()),
             process=[multiprocessing.current_process().name, multiprocessing.parent_process()], pools=pools,
             batches=[batch.tolist() for batch in loader], gc=[gc.isenabled(), gc.get_threshold()],
             streams=[(each.write_through, each.encoding, each.errors) for each in (sys.stdout, sys.stderr)],
@@ -336,3 +337,10 @@ def test_the_compiler_is_not_preloaded_for_a_script_that_configures_it(project):
     )
     assert json.loads(project.launch("train.py").out) is True
     assert starts(project)[0]["preloaded"] == ["torch"]
+
+
+def test_a_restart_is_warm_for_a_library_that_imports_a_preloaded_one(project):
+    project.library("einops", "import os; os.environ['UNKNOWN_CACHE'] = 'set'")
+    project.library("unknown", FAKE_TIMM + "    import einops\n")
+    project.write("timm.py", "from unknown import *\nimport einops")
+    assert kill_once_warm(project, "pass", loads=4)[1] == ["forked", "forked"]

@@ -43,7 +43,11 @@ def assert_alike(project, *command_lines, ranks, **options):
             {},
             3,
         ),
-        (["--nproc=2", "--nnode", "1", "-m", "report", "--nproc-per-node", "9", "-m", "--", "a b"], {}, 2),
+        (
+            ["--nproc-per=2", "--nnode", "1", "-m", "report", "--nproc-per-node", "9", "-m", "--", "a b"],
+            {},
+            2,
+        ),
         (
             ["--nproc-per-node=2", "report.py", "--", "--gpu=${local_rank}", b"\xff"],
             {"OMP_NUM_THREADS": "2"},

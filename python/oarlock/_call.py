@@ -33,7 +33,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(obj, type | types.FunctionType):
             if obj.__module__ != "__main__":
                 self.modules.add(obj.__module__)
-            elif getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
+            elif id(obj) == id(vars(sys.modules["__main__"]).get(obj.__qualname__)):
                 self.from_main[obj.__qualname__] = obj
         elif isinstance(obj, types.CodeType):
             self.sources.add(obj.co_filename)

@@ -27,7 +27,7 @@ _HARMLESS = _names(
     r"""
     importlib.(metadata|util.find_spec) logging.getLogger os.environ.(get|copy|keys|items|values)
     sys.(argv|exit|excepthook|dont_write_bytecode|platform|version\w*|setrecursionlimit|std\w+.(write|flush))
-    threading.(R?Lock|local|Event) warnings.warn oarlock [\w.]+.(get_logger|getLogger) matplotlib.use
+    sys.modules.(get|keys) threading.(R?Lock|local|Event) warnings.warn oarlock [\w.]+.(get_logger|getLogger) matplotlib.use
     torch.(device|__version__) transformers.utils.(check_min_version|versions|is_\w+) numpy.(array|dtype)
     """
 )

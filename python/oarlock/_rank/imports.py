@@ -135,8 +135,10 @@ class _Rank:
         return None
 
     def _misfit(self, parcel: Parcel) -> str | None:
-        for name in changes(parcel.env, os.environ).keys() - parcel.withheld:
-            if name in parcel.read or name.startswith(parcel.prefixes):
+        for name, value in changes(parcel.env, os.environ).items():
+            matters = name in parcel.read or name.startswith(parcel.prefixes)
+            # The libraries that its own import pulled in come out before it, with what they set.
+            if matters and name not in parcel.withheld and (name, value) not in parcel.set_meanwhile.items():
                 return f"changed {name}"
         if sys.path != parcel.path:
             for package in parcel.searched:
@@ -195,7 +197,7 @@ def _is_probe() -> bool:
 
 def _location(package: str, path: list[str]) -> str | None:
     spec = PathFinder.find_spec(package, path)
-    return spec and spec.origin
+    return spec.origin if spec else None
 
 
 def _has_peers() -> bool:

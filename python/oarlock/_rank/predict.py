@@ -145,9 +145,9 @@ class _Reader:
             case ast.Try(body, handlers, orelse, finalbody):
                 self._block(body, scope, certain)
                 # A fallback such as `except ImportError: wandb = None` must not hide what the name was.
-                names = dict(scope.names)
+                bound = dict(scope.names)
                 self._block((each for handler in handlers for each in handler.body), scope, False)
-                scope.names.update(names)
+                scope.names.update(bound)
                 self._block([*orelse, *finalbody], scope, certain)
             case ast.Assign(targets, value):
                 self._assign(node, targets, value, scope, certain)

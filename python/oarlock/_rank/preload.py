@@ -133,7 +133,7 @@ class _Import:
                     self._spoil(f"reads {name}")
             return get(mapping, key)
 
-        environ.__getitem__ = watched  # type: ignore[method-assign, assignment]
+        environ.__getitem__ = watched  # type: ignore[method-assign]
         yield
         environ.__getitem__ = get  # type: ignore[method-assign]
 
@@ -170,7 +170,7 @@ class _Import:
         first_old = next((at for at, entry in enumerate(now) if entry in filters), len(now))
         effects.first_filters = now[:first_old]
         effects.last_filters = [entry for entry in now[first_old:] if entry not in filters]
-        effects.env = changes(self._parcel.env, os.environ)
+        effects.env = self._parcel.set_meanwhile = changes(self._parcel.env, os.environ)
         effects.path = [entry for entry in sys.path if entry not in self._parcel.path]
 
     def _generator_states(self) -> dict[str, object]:

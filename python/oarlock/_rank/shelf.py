@@ -52,6 +52,7 @@ class Parcel:
         # Its own import's, then those of later imports that only added submodules.
         self.effects: list[Effects] = []
         self.env: dict[str, str] = {}
+        self.set_meanwhile: Changes = {}
         self.read: set[str] = set()
         self.prefixes: tuple[str, ...] = ()
         self.withheld: frozenset[str] = frozenset()
