@@ -168,6 +168,7 @@ def test_every_flag_of_torchrun_is_accepted_or_refused_by_name(project):
     ("args", "env", "message"),
     [
         (["missing.py"], {}, "cannot open the script missing.py: No such file"),
+        (["-m", "missing.train"], {}, "there is no module named missing.train"),
         (["--no-python", "missing"], {}, "cannot run missing: no such program"),
         (["--nproc-per-node=0", "ok.py"], {}, "'0' for '--nproc-per-node"),
         (["--nproc-per-node", "-2", "ok.py"], {}, "give a number from 1 to 1024"),

@@ -62,7 +62,7 @@ fn job(args: &Args, installation: Installation) -> Result<Job, Error> {
             "--event-log-handler {name} is not supported; `oarlock show --json` has the events"
         ));
     }
-    let (name, program) = program(args)?;
+    let (name, program) = program(args, &installation)?;
     let (policy, nodes, rendezvous_id) = nodes(args)?;
     let spec = JobSpec {
         name,
@@ -83,7 +83,7 @@ fn job(args: &Args, installation: Installation) -> Result<Job, Error> {
 }
 
 /// The job's name and its program.
-fn program(args: &Args) -> Result<(String, Program), Error> {
+fn program(args: &Args, installation: &Installation) -> Result<(String, Program), Error> {
     let Some((target, rest)) = args.command.split_first() else { return refuse("name the script to run") };
     // As in torchrun, whose parser takes a `--` right after the script for its own.
     let rest = rest.strip_prefix(&["--".into()]).unwrap_or(rest).to_vec();
@@ -105,6 +105,9 @@ fn program(args: &Args) -> Result<(String, Program), Error> {
             let flags = ["-u", "-m"].into_iter().take(1 + usize::from(module)).map(OsString::from);
             Program::Command { program: python, args: flags.chain([target.clone()]).chain(rest).collect() }
         }
+        None if module && is_missing(&name, installation)? => {
+            return refuse(format!("there is no module named {name}"));
+        }
         None if module => Program::Module { name: name.clone(), args: rest },
         None => Program::Script { path: target.clone(), args: rest },
     };
@@ -119,6 +122,16 @@ fn program(args: &Args) -> Result<(String, Program), Error> {
         return refuse(format!("cannot run {}: {cause}", program.display()));
     }
     Ok((name, program))
+}
+
+/// Asks only for the top-level package, since finding a submodule would run that package's code.
+fn is_missing(module: &str, installation: &Installation) -> Result<bool, Error> {
+    const MISSING: i32 = 3;
+    let find =
+        format!("import sys, importlib.util as u; sys.exit(0 if u.find_spec(sys.argv[1]) else {MISSING})");
+    let package = module.split('.').next().unwrap_or(module);
+    let asked = std::process::Command::new(&installation.python).args(["-c", &find, package]).output()?;
+    Ok(asked.status.code() == Some(MISSING))
 }
 
 fn ranks_per_node(procs: Procs) -> Result<u32, Error> {
