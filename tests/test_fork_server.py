@@ -162,6 +162,8 @@ probe.note("seen", setting=timm.SETTING, warm=timm.LOADED_BY != os.getpid())
         ("import os\nif os.getpid(): os.environ['SOME_SETTING'] = 'c'", "c", "train.py:2 sets SOME_SETTING"),
         ("import helper; helper.Setup().apply()", "d", "calls os.environ.update"),
         ('exec(\'import os; os.environ["SOME_SETTING"] = "e"\')', "e", "train.py:1 calls exec"),
+        ("import os\ndef f(env): env['SOME_SETTING'] = 'g'\nf(os.environ)", "g", "passes os.environ on"),
+        ("import contextlib\nwith contextlib.redirect_stdout(None): import timm", None, "redirect_stdout"),
         ("import setter", "f", "the program changed SOME_SETTING before it imported timm"),
         ("print('hello'); import setter", "f", "the program acts, and imports setter"),
         ("import sys; sys.path.insert(0, 'vendored')", "vendored", "changed where sys.path finds timm"),
@@ -344,3 +346,48 @@ def test_a_restart_is_warm_for_a_library_that_imports_a_preloaded_one(project):
     project.library("unknown", FAKE_TIMM + "    import einops\n")
     project.write("timm.py", "from unknown import *\nimport einops")
     assert kill_once_warm(project, "pass", loads=4)[1] == ["forked", "forked"]
+
+
+@pytest.mark.parametrize(
+    ("prelude", "setting"),
+    [
+        ("import einops; einops.VALUE = 'patched'", "patched"),
+        ("import einops; einops.configure('called')", "called"),
+        ("import os, einops; os.chdir('sub')", "sub"),
+        (
+            "import os; name = 'run' + os.environ['TORCHELASTIC_RESTART_COUNT']; os.mkdir(name); os.environ['TIMM_A'] = name",
+            "project",
+        ),
+    ],
+)
+def test_a_restart_does_not_repeat_an_import_whose_conditions_it_cannot_reproduce(project, prelude, setting):
+    project.library("einops", "VALUE = None\ndef configure(value): globals()['VALUE'] = value")
+    project.library(
+        "timm", FAKE_TIMM + "    import einops; SETTING = einops.VALUE or os.path.basename(os.getcwd())\n"
+    )
+    project.write("sub/keep", "")
+    project.write("train.py", prelude + USE_IT + "exit(probe.ATTEMPT == 0)")
+    project.launch("--max-restarts=1", "train.py")
+    assert [note["setting"] for note in project.notes("seen")] == [setting] * 2
+
+
+def test_a_misfit_in_a_worker_restarts_the_gang_and_uses_no_retry(project):
+    project.library("timm", FAKE_TIMM)
+    project.library(
+        "forker",
+        """
+        import os
+        if child := os.fork():
+            os.waitpid(child, 0)
+        else:
+            os.environ["SOME_SETTING"] = "worker"
+            import timm
+            print(timm.SETTING)
+            os._exit(0)
+        """,
+    )
+    project.write("train.py", "import forker, timm")
+    run = project.launch("train.py")
+    assert run.out == "worker\n"
+    assert "rank 0 starts over without preloading, because the program changed SOME_SETTING" in run.err
+    assert [attempt["failure"] for attempt in project.attempts()] == [None, None]

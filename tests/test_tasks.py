@@ -137,6 +137,8 @@ def test_the_caller_gets_the_original_exception_and_the_users_frames(project):
     lines = catch(project, definition)
     assert re.fullmatch(r"exception 0 \S+ Diverged\('nan at 7'\)", lines[0])
     assert [line.split()[-1] for line in lines if line.strip().startswith("File")] == ["train"]
+    assert f'File "{project.dir}/main.py"' in lines[4]
+    assert lines[5].strip() == 'raise Diverged(7, "nan")'
 
 
 @pytest.mark.parametrize(
@@ -326,3 +328,30 @@ def test_the_demo_learns_the_digits_on_forked_ranks(project):
     assert [(start["mode"], start["preloaded"]) for start in attempt["starts"]] == [
         ("forked", ["torch", "sklearn"])
     ] * 2
+
+
+def test_an_unpicklable_result_matters_only_if_it_is_the_one_that_counts(project):
+    body = """
+        @ol.task(gang=ol.Torch(procs_per_node=2))
+        def train(ignore):
+            place = ol.context()
+            if place.rank == 1:
+                return (n for n in ())
+            while not (place.workdir.parent / "result-0-1").exists():
+                pass
+            if ignore:
+                raise ol.IgnoreOutputs
+            return "fine"
+        print(train(False))
+        train(True)
+    """
+    done = run(project, body, status=1)
+    assert done.out == "fine\n"
+    assert "rank 1: the task's result, of type generator, cannot be pickled" in done.err.splitlines()[-1]
+
+
+def test_a_plain_task_inherits_no_rank_from_the_gang_that_calls_it(project):
+    body = (
+        "inner = ol.task(lambda: os.environ.get('RANK'))\nprint(ol.task(lambda: inner(), gang=ol.Torch())())"
+    )
+    assert run(project, body).out == "None\n"

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import textwrap
@@ -15,6 +16,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from oarlock._errors import OarlockError
 from oarlock._rank.program import CallHeader
 
 
@@ -37,6 +39,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.from_main[obj.__qualname__] = obj
         elif isinstance(obj, types.CodeType):
             self.sources.add(obj.co_filename)
+            # cloudpickle would drop the file's name, which tracebacks and `inspect.getsource` need.
+            return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 
@@ -114,6 +118,20 @@ def _unpicklable(fn: Callable[..., object], args: tuple[object, ...], kwargs: Ma
         except Exception:
             return part
     return "the task's function"
+
+
+class MissingResult:
+    """Stands for a result that could not be pickled, and raises where it is loaded."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _raise, (OarlockError(self.message),)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def dump_exception(error: BaseException) -> bytes:

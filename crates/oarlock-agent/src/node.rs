@@ -89,7 +89,16 @@ pub(crate) async fn serve(
     record(Event::Submitted { task, retries, writer: oarlock_os::this_process() });
 
     let variables = Variables::new(spec.clone(), run, route, output.log_dir());
-    let node = Rc::new(Node { spec, children, pool, output, variables, lifelines, reports });
+    let node = Rc::new(Node {
+        spec,
+        children,
+        pool,
+        output,
+        variables,
+        lifelines,
+        reports,
+        notices: notices.clone(),
+    });
     let outcome = follow(&node, &mut orders, &mut requests, host.is_some(), &record).await;
     node.pool.close();
     if let Ok(outcome) = &outcome {

@@ -133,7 +133,7 @@ impl Supervisor<'_> {
 
     fn restarting(&mut self, failure: Option<Failure>) {
         let Some(failure) = failure else {
-            return self.live.say("more nodes have joined; restarting with them");
+            return self.live.say("restarting with the nodes that are here now, which uses no retry");
         };
         self.retries_used += 1;
         let retry = format!("retry {} of {}", self.retries_used, self.plan.first.job.policy.retries);

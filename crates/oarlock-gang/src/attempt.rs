@@ -91,7 +91,7 @@ impl Attempt {
         self.stop_by.or([self.settle_by, self.time_limit.map(|(at, _)| at)].into_iter().flatten().min())
     }
 
-    pub(crate) fn hear(&mut self, node: NodeId, report: Report, out: &mut Vec<Command>) {
+    pub(crate) fn hear(&mut self, node: NodeId, report: Report, now: Duration, out: &mut Vec<Command>) {
         let Some(member) = self.members.get(&node).filter(|_| self.busy.contains(&node)) else { return };
         match report {
             Report::Started(start) => {
@@ -108,6 +108,7 @@ impl Attempt {
             Report::Finished { rank, has_result } if member.ranks.contains(&rank) => {
                 self.evidence.finished(rank, has_result);
             }
+            Report::StartOver if !self.evidence.has_symptoms() => self.stop(Signal::TERM, now, out),
             Report::Idle if self.stop_by.is_none() => {
                 self.lose(node, "went idle without a word of its ranks")
             }

@@ -69,7 +69,7 @@ impl Coordinator {
             }
             Input::Reported(node, report) => {
                 if let Phase::Running(attempt) = &mut self.phase {
-                    attempt.hear(node, report, &mut out);
+                    attempt.hear(node, report, now, &mut out);
                 }
             }
             Input::Disconnected(node) => self.lose(node, "was lost: its agent died or cannot be reached"),

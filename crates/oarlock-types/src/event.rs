@@ -34,7 +34,7 @@ pub enum Event {
         attempt: u32,
         start: NodeStart,
     },
-    /// An attempt ends without a failure when it succeeds, is cancelled or makes room for more nodes.
+    /// An attempt ends without a failure when it succeeds, is cancelled, makes room for more nodes or starts over.
     AttemptEnded {
         attempt: u32,
         failure: Option<Failure>,

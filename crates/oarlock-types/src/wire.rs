@@ -28,6 +28,8 @@ pub enum Report {
         rank: u32,
         has_result: bool,
     },
+    /// The node started its ranks wrongly. That is no fault of theirs, and uses no retry.
+    StartOver,
     /// Every process of the attempt is gone.
     Idle,
     /// The node's own launcher was told to stop. From the coordinator's node, this cancels the job.

@@ -48,7 +48,11 @@ class Channel:
         return fds
 
     def send(self, kind: str, **fields: object) -> None:
+        if self.is_ours:
+            self.send_from_any_process(kind, **fields)
+
+    def send_from_any_process(self, kind: str, **fields: object) -> None:
         data = json.dumps({kind: fields}, ensure_ascii=False).encode(errors="replace") + b"\n"
         with contextlib.suppress(OSError):
-            while data and self.is_ours:
+            while data:
                 data = data[os.write(self._fd, data) :]

@@ -6,6 +6,9 @@ import re
 import sys
 import warnings
 
+from oarlock._rank.libraries import SHAREABLE
+from oarlock._rank.reach import Reach
+
 BUILTINS = frozenset(vars(builtins))
 LOGGER_CHANGES = ("addHandler", "setLevel", "removeHandler")
 
@@ -21,8 +24,10 @@ _STANDARD_HAZARDS = _names(
     builtins.(exec|eval|__import__|setattr|delattr|getattr) concurrent ctypes gc importlib locale logging
     multiprocessing os.(environb?|putenv|unsetenv|chdir|fork|sched_setaffinity|dup2|exec\w+|umask) pkgutil
     random.(seed|setstate) resource runpy signal.signal sys threading warnings
+    contextlib.redirect_std\w+
     """
 )
+_UNTRACEABLE = _names("builtins.(exec|eval) ctypes importlib.reload locale runpy sys.modules")
 _HARMLESS = _names(
     r"""
     importlib.(metadata|util.find_spec) logging.getLogger os.environ.(get|copy|keys|items|values)
@@ -42,6 +47,8 @@ _INVISIBLE = _names(
 _INVISIBLE_METHODS = re.compile(
     r"add_argument|parse_\w*args|resolve|absolute|[lr]?(split|strip)|join|format|get|lower"
 )
+# What makes a computed value differ from one attempt to the next.
+VARYING = re.compile(rb"RESTART_COUNT|\.attempt\b|getpid|uuid|mkdtemp|TemporaryDir|strftime|\.now\(|time\(\)")
 _COMPILER_VARIABLES = ("TORCH", "PYTORCH_", "TRITON", "INDUCTOR", "DYNAMO", "AOT", "CXX")
 _NOT_THE_COMPILERS = ("TORCH_NCCL", "TORCH_DISTRIBUTED", "TORCH_HOME", "PYTORCH_CUDA_ALLOC", "PYTORCH_ALLOC")
 
@@ -71,6 +78,16 @@ def is_hazardous_call(name: str, call: ast.Call) -> bool:
         case "builtins.getattr", [_, ast.Constant(attribute), *_]:
             return attribute in ("environ", "putenv")
     return is_hazard(name)
+
+
+def reach_of(name: str, assigned: bool) -> Reach:
+    """Of calling or assigning a hazard. A rank itself checks what the rest of the standard library changes."""
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return Reach.EVERYTHING if _UNTRACEABLE.match(name) else Reach.NOTHING
+    if assigned and not name.startswith("torch.backends."):
+        return Reach.EVERYTHING
+    return Reach.KNOWN_PACKAGES if package in SHAREABLE else Reach.OTHER_LIBRARIES
 
 
 def is_action(name: str | None, call: ast.Call) -> bool:

@@ -6,6 +6,7 @@ import copy
 import os
 import random
 import sys
+import time
 from collections.abc import Callable, Sequence
 from importlib.machinery import BuiltinImporter, ModuleSpec, PathFinder
 from types import ModuleType
@@ -13,6 +14,7 @@ from typing import Any
 
 from oarlock._rank.channel import Channel
 from oarlock._rank.libraries import Origin, classify, origin_of
+from oarlock._rank.reach import may_repeat
 from oarlock._rank.shelf import Parcel, Shelf
 from oarlock._rank.step import Step, changes
 
@@ -26,9 +28,9 @@ class Importer:
         self._rank: _Rank | None = None
         sys.meta_path.insert(0, self)
 
-    def start(self, channel: Channel, learn: bool) -> None:
-        """From here on the program runs."""
-        self._rank = _Rank(self, channel, learn)
+    def start(self, channel: Channel, reaches: dict[str, int] | None) -> None:
+        """From here on the program runs. `reaches` is given if its imports are to be learned."""
+        self._rank = _Rank(self, channel, reaches)
         self._retire_if_done()
 
     def _retire_if_done(self) -> None:
@@ -98,8 +100,10 @@ def _random_key() -> object:
 class _Rank:
     """Compares the running program with the state that it started in."""
 
-    def __init__(self, importer: Importer, channel: Channel, learn: bool) -> None:
-        self.learning = learn
+    def __init__(self, importer: Importer, channel: Channel, reaches: dict[str, int] | None) -> None:
+        self.learning = reaches is not None
+        self._reaches = reaches or {}
+        self._directory = os.path.realpath("/proc/self/cwd")
         self._importer = importer
         self._channel = channel
         self._env = dict(os.environ)
@@ -128,6 +132,8 @@ class _Rank:
             for hook in self._import_hooks()
         ):
             return "installed an import hook"
+        if os.path.realpath("/proc/self/cwd") != self._directory:
+            return "changed its directory"
         if os.sched_getaffinity(0) != self._cpus:
             return "changed its CPU affinity"
         if torch and hasattr(torch, "get_default_dtype") and torch.get_default_dtype() != torch.float32:
@@ -155,11 +161,13 @@ class _Rank:
         package = parcel.step.package
         if not self._exiting and (misfit := self._misfit(parcel)):
             reason = f"the program {misfit} before it imported {package}"
-            leaving = self._channel.is_ours and not _has_peers()
-            self._channel.send("stale", reason=reason, leaving=leaving)
-            if leaving:
+            alone = self._channel.is_ours and not _has_peers()
+            self._channel.send_from_any_process("stale", reason=reason, alone=alone)
+            if alone:
                 os._exit(1)
-            raise RuntimeError(f"{reason}, which Oarlock had preloaded; run it with --no-fork or fork=False")
+            # Others depend on this process, so the agent has the whole gang start over.
+            while True:
+                time.sleep(60)
         self._imported.append(package)
 
     def learn(self, name: str, path: Sequence[str] | None) -> None:
@@ -168,10 +176,10 @@ class _Rank:
             return
         package = name.partition(".")[0]
         if path is None:
-            # A rank that has peers can no longer start over, should the package not fit next time.
             if origin_of(name, after=self._importer)[0] != "library" or _is_probe():
                 return
             self._importing = name
+            # Should the package not fit next time, a rank with peers would take the whole gang with it.
             if self._disturbance() or _has_peers():
                 return
         else:
@@ -182,6 +190,8 @@ class _Rank:
             known = package in self._imported or package in self._importer.shelf.parcels
             if not known or not PathFinder.find_spec(name, path):
                 return
+        if not may_repeat(name, self._reaches):
+            return
         env, seeded = changes(self._env, os.environ), _random_key() != self._random_key
         step = Step(name, [], list(self._imported), env, list(sys.path), _has_log_handler(), seeded)
         self._channel.send("imported", **step.to_wire())

@@ -40,8 +40,10 @@ def serve() -> None:
         request = channel.receive()
         match request["request"]:
             case "predict":
-                steps, reason = predict(program)
-                channel.send("predicted", steps=[step.to_wire() for step in steps], reason=reason)
+                steps, reason, reaches = predict(program)
+                channel.send(
+                    "predicted", steps=[step.to_wire() for step in steps], reason=reason, reaches=reaches
+                )
             case "preload":
                 _forget_shadowed(startup_path, importer)
                 os.environ.update(request["env"])
@@ -54,7 +56,7 @@ def serve() -> None:
     _forget_shadowed(startup_path, importer)
     sys.path[:] = startup_path
     _become_rank(request, channel.take_fds())
-    importer.start(channel, learn=request["learn"])
+    importer.start(channel, request["reaches"])
     global current
     current = channel, program
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from oarlock._rank import hazards
 from oarlock._rank.libraries import SHAREABLE, origin_of
 from oarlock._rank.program import Program
+from oarlock._rank.reach import ELSEWHERE, Reach
 from oarlock._rank.step import Changes, Step
 
 # Parsing more than this would take longer than preloading saves.
@@ -44,16 +45,25 @@ class Definition(NamedTuple):
 Value = str | Scope | Definition | None
 
 
-def predict(program: Program) -> tuple[list[Step], str | None]:
-    """The imports to preload, and why a library that is worth it was left out."""
+class Prediction(NamedTuple):
+    steps: list[Step]
+    # Why a library that is worth preloading was left out.
+    reason: str | None
+    reaches: dict[str, Reach]
+
+
+def predict(program: Program) -> Prediction:
     reader = _Reader()
     try:
         reader.read_program(program)
     except RecursionError:
-        return [], "the program's source is too deeply nested to follow"
+        return Prediction(
+            [], "the program's source is too deeply nested to follow", {ELSEWHERE: Reach.EVERYTHING}
+        )
     reader.add_dynamo()
     left_out = (reason for package, reason in reader.left_out.items() if package not in reader.packages)
-    return reader.steps, next(left_out, None)
+    reaches = {**reader.reaches, ELSEWHERE: max(reader.reach, Reach.KNOWN_PACKAGES)}
+    return Prediction(reader.steps, next(left_out, None), reaches)
 
 
 class _Reader:
@@ -61,7 +71,11 @@ class _Reader:
         self.steps: list[Step] = []
         self.packages: list[str] = []
         self.left_out: dict[str, str] = {}
+        self.reach = Reach.NOTHING
+        self.reaches: dict[str, Reach] = {}
         self._env: Changes = {}
+        self._computes_variables = False
+        self._wrote = False
         self._modules: dict[str, Scope] = {}
         self._called: set[ast.AST] = set()
         self._understood: set[ast.AST] = set()
@@ -79,8 +93,7 @@ class _Reader:
             header = program.header()
             outline = "".join(f"import {name}\n" for name in header.modules if re.fullmatch(r"[\w.]+", name))
             self._read(Scope("", "the task", ""), (outline + header.first_imports).encode())
-            for lines in header.sources.values():
-                self._parse("".join(lines).encode(errors="replace"))
+            self._read_task_bodies(header.sources)
         elif program.kind == "module":
             self._own_module(program.target, as_main=True)
         else:
@@ -88,6 +101,31 @@ class _Reader:
             self._read_file(
                 Scope("__main__", os.path.join(file, "__main__.py") if os.path.isdir(file) else file, "")
             )
+
+    def _read_task_bodies(self, sources: dict[str, list[str]]) -> None:
+        """Any function that travels with a task may run, so all count for the reach, and none for more."""
+        left_out, self._stop = dict(self.left_out), "the task runs"
+        self.reach = max(self.reach, Reach.KNOWN_PACKAGES)
+        scopes = list(self._modules.values())
+        for file, lines in sources.items():
+            scopes.append(Scope("", file, ""))
+            self._read(scopes[-1], "".join(lines).encode(errors="replace"), certain=False)
+        for value in [value for scope in scopes for value in scope.names.values()]:
+            if isinstance(value, Definition):
+                self._enter(value, certain=False)
+        self.left_out = left_out
+
+    def _enter(self, called: Definition, certain: bool) -> None:
+        definition, home = called
+        if definition not in self._called:
+            self._called.add(definition)
+            # Any of a class's methods may run once it is in use.
+            methods = [each.body for each in definition.body if isinstance(each, ast.FunctionDef)]
+            is_class = isinstance(definition, ast.ClassDef)
+            for body in methods if is_class else [definition.body]:
+                inner = Scope(home.name, home.file, home.package)
+                inner.names = dict(home.names)
+                self._block(body, inner, certain and not is_class)
 
     def add_dynamo(self) -> None:
         has_it = any(step.module == "torch._dynamo" for step in self.steps)
@@ -101,6 +139,7 @@ class _Reader:
         self._budget -= len(source)
         if self._budget < 0:
             self._stop = self._stop or "the program has too much source to read"
+            self.reach = Reach.EVERYTHING
             return None
         try:
             tree = hazards.parse(source)
@@ -193,6 +232,7 @@ class _Reader:
                 self._opaque = self._opaque or "from a changed sys.path"
             elif isinstance(owner, str) and hazards.is_hazard(owner):
                 self._halt(scope, node, f"sets {owner}")
+                self.reach = max(self.reach, hazards.reach_of(owner, assigned=True))
 
     def _set_variable(
         self, node: ast.stmt | ast.expr, name: ast.expr, value: ast.expr, scope: Scope, certain: bool
@@ -206,32 +246,36 @@ class _Reader:
                     if not (isinstance(node, ast.Call) and (key in self._env or key in os.environ)):
                         self._env[key] = text
             case ast.Constant(str() as key), _:
+                self._computes_variables = True
                 self._halt(scope, node, f"sets {key} to a value that is not known ahead")
             case _:
                 self._halt(scope, node, "changes the environment")
 
     def _call(self, node: ast.Call, scope: Scope, certain: bool) -> None:
-        match self._value(node.func, scope):
-            case Definition(definition, home):
-                if definition not in self._called:
-                    self._called.add(definition)
-                    # Any of a class's methods may run once it is in use.
-                    methods = [each.body for each in definition.body if isinstance(each, ast.FunctionDef)]
-                    is_class = isinstance(definition, ast.ClassDef)
-                    for body in methods if is_class else [definition.body]:
-                        inner = Scope(home.name, home.file, home.package)
-                        inner.names = dict(home.names)
-                        self._block(body, inner, certain and not is_class)
+        callee = self._value(node.func, scope)
+        arguments = [
+            self._value(each, scope) for each in (*node.args, *(each.value for each in node.keywords))
+        ]
+        if "os.environ" in arguments and not isinstance(callee, str):
+            self._halt(scope, node, "passes os.environ on")
+        if callee == "builtins.setattr" and arguments and isinstance(arguments[0], str):
+            self.reach = max(self.reach, hazards.reach_of(arguments[0], assigned=True))
+        match callee:
+            case Definition():
+                self._enter(callee, certain)
             case "os.environ.setdefault" if len(node.args) == 2:
                 self._set_variable(node, node.args[0], node.args[1], scope, certain)
             case str(name) if name.startswith(("sys.path.", "site.addsitedir")):
                 self._opaque = self._opaque or "from a changed sys.path"
             case str(name) if hazards.is_hazardous_call(name, node):
                 self._halt(scope, node, f"calls {name.removeprefix('builtins.')}")
+                self.reach = max(self.reach, hazards.reach_of(name, assigned=False))
             case name:
                 if isinstance(node.func, ast.Attribute) and node.func.attr in hazards.LOGGER_CHANGES:
                     self._halt(scope, node, "configures logging")
-                self._acted |= hazards.is_action(name if isinstance(name, str) else None, node)
+                if hazards.is_action(name if isinstance(name, str) else None, node):
+                    self._acted = True
+                    self._wrote |= name != "builtins.print"
 
     def _import_from(self, node: ast.ImportFrom, scope: Scope, certain: bool) -> None:
         try:
@@ -254,6 +298,7 @@ class _Reader:
         origin = origin_of(package)[0] if package not in ("__main__", "oarlock") else "standard"
         if origin == "own":
             return self._own_module(name, certain)
+        self._note_reach(name, names)
         if origin == "library" and package in SHAREABLE:
             if self._acted and self._opaque and not self._stop:
                 self._stop = f"the program acts, and imports {self._opaque},"
@@ -267,6 +312,17 @@ class _Reader:
         elif origin == "library":
             self._opaque = self._opaque or package
         return name
+
+    def _note_reach(self, module: str, names: list[str]) -> None:
+        # The next attempt would find that the import does not fit, start over, and write twice.
+        may_start_over = self._wrote and self._computes_variables
+        may_start_over = may_start_over and any(hazards.VARYING.search(source) for source, _ in self._sources)
+        parts = module.split(".")
+        for each in (
+            *(".".join(parts[: end + 1]) for end in range(len(parts))),
+            *(f"{module}.{name}" for name in names),
+        ):
+            self.reaches.setdefault(each, Reach.EVERYTHING if may_start_over else self.reach)
 
     def _own_module(self, name: str, certain: bool = True, as_main: bool = False) -> Scope | None:
         parent_name, _, own_name = name.rpartition(".")

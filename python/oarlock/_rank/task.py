@@ -9,7 +9,7 @@ from typing import IO
 
 import cloudpickle
 
-from oarlock._call import dump_exception, read_call
+from oarlock._call import MissingResult, dump_exception, read_call
 from oarlock._context import context
 from oarlock._errors import Fatal, IgnoreOutputs
 from oarlock._rank import interpreter
@@ -35,7 +35,7 @@ def main() -> None:
             # Once rank 0 has a result, no other will be asked for.
             has_result = place.is_main or not os.path.exists(path("result", 0))
             if has_result and channel.is_ours:
-                _save_result(result, path("result"))
+                _save_result(result, path("result"), place.rank)
     except BaseException as error:
         if not isinstance(error, SystemExit):
             with contextlib.suppress(OSError):
@@ -51,14 +51,19 @@ def _write(path: str, write: Callable[[IO[bytes]], object]) -> None:
     os.replace(path + ".part", path)
 
 
-def _save_result(result: object, path: str) -> None:
+def _save_result(result: object, path: str, rank: int) -> None:
     try:
         _write(path, lambda file: cloudpickle.dump(result, file))
     except OSError:
         raise
     except Exception as error:
-        # Training again would end the same way.
-        raise Fatal(f"the task's result, of type {type(result).__name__}, cannot be pickled") from error
+        problem = f"the task's result, of type {type(result).__name__}, cannot be pickled"
+        if rank == 0:
+            # Training again would end the same way.
+            raise Fatal(problem) from error
+        # Most likely a lower rank's result is the one that counts.
+        missing = MissingResult(f"rank {rank}: {problem}: {error}")
+        _write(path, lambda file: cloudpickle.dump(missing, file))
     if (text := _small_json(result)) is not None:
         _write(path + ".json", lambda file: file.write(text.encode()))
 

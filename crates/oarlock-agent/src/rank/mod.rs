@@ -18,7 +18,9 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub(crate) use self::lifeline::Lifelines;
-pub(crate) use self::variables::{Env, RENDEZVOUS, Variables, per_rank_names, shared_by_ranks};
+pub(crate) use self::variables::{
+    Env, RENDEZVOUS, Variables, of_calling_gang, per_rank_names, shared_by_ranks,
+};
 use crate::output::{Capture, Output};
 use crate::warm::{Interpreter, Message, Pool};
 
@@ -34,6 +36,7 @@ pub(crate) struct Node {
     pub(crate) variables: Variables,
     pub(crate) lifelines: Lifelines,
     pub(crate) reports: Sender<Report>,
+    pub(crate) notices: crate::Notices,
 }
 
 #[derive(Clone, Copy)]
@@ -173,8 +176,14 @@ impl<'a> Rank<'a> {
     fn hear(&mut self, message: Message) {
         match message {
             Message::Imported(step) => self.node.pool.learn(self.local_rank, step),
-            Message::Stale { reason, leaving } => {
-                self.stale = leaving;
+            Message::Stale { reason, alone } => {
+                self.node
+                    .notices
+                    .warn(format!("rank {} starts over without preloading, because {reason}", self.rank));
+                self.stale = alone;
+                if !alone {
+                    self.node.reports.send(&Report::StartOver);
+                }
                 self.node.pool.distrust(self.assignment.attempt, reason);
             }
             Message::Raised(raised) if !self.signalled => {

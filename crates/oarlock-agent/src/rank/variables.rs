@@ -46,6 +46,12 @@ pub(crate) fn per_rank_names(spec: &NodeSpec) -> Vec<&'static str> {
     names
 }
 
+/// What a task must not inherit from the gang whose rank called it.
+pub(crate) fn of_calling_gang() -> impl Iterator<Item = &'static str> {
+    let names = BY_RANK.into_iter().chain(RENDEZVOUS).chain(["LOCAL_WORLD_SIZE"]);
+    names.filter(|_| std::env::var_os(variables::CONTEXT).is_some())
+}
+
 const BY_RANK: [&str; 11] = [
     "RANK",
     "ROLE_RANK",

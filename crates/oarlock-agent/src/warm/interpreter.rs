@@ -37,7 +37,7 @@ pub(super) enum Request<'a> {
     Run {
         env: &'a Env,
         args: Option<Vec<Vec<u8>>>,
-        learn: bool,
+        reaches: Option<&'a serde_json::Value>,
     },
 }
 
@@ -47,6 +47,8 @@ pub(crate) enum Message {
     Predicted {
         steps: Vec<Step>,
         reason: Option<String>,
+        /// Which imports a rank may report for the next attempt. Only Python reads it.
+        reaches: serde_json::Value,
     },
     Preloaded {},
     /// The step at this index left the interpreter unfit for use.
@@ -61,7 +63,8 @@ pub(crate) enum Message {
     /// The program did not reach an import in the state for which the library was preloaded.
     Stale {
         reason: String,
-        leaving: bool,
+        /// The rank has left, and can start over without its peers.
+        alone: bool,
     },
     Raised(Raised),
     Returned {

@@ -61,6 +61,7 @@ struct Knowledge {
     unloadable: HashSet<String>,
     stale_attempts: HashSet<u32>,
     reason: Option<String>,
+    reaches: Option<serde_json::Value>,
     /// The ranks' variables in the next attempt, if there can be one.
     next: Option<Vec<Env>>,
 }
@@ -78,10 +79,9 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn start(spec: Rc<NodeSpec>, children: Rc<Children>) -> Rc<Self> {
         let known = Knowledge { reason: reason_not_to_fork(&spec).map(String::from), ..Knowledge::default() };
-        let warm = Warm { predicted: known.reason.is_some(), ..Warm::default() };
         let pool = Rc::new(Self {
             spawner: Spawner::new(spec, children),
-            warm: Mutex::new(warm),
+            warm: Mutex::default(),
             known: RefCell::new(known),
             discard: Cell::new(false),
             news: Notify::new(),
@@ -153,7 +153,11 @@ impl Pool {
         let taking = spawn_local(self.clone().take(local_rank, env.clone()));
         let (Loaded { mut interpreter, steps }, mode) = taking.await??;
         let learn = self.may_warm() && self.known.borrow().next.is_some();
-        interpreter.send(&Request::Run { env, args: self.spawner.own_args(local_rank), learn }, &fds)?;
+        let reaches = self.known.borrow().reaches.clone().filter(|_| learn);
+        interpreter.send(
+            &Request::Run { env, args: self.spawner.own_args(local_rank), reaches: reaches.as_ref() },
+            &fds,
+        )?;
         interpreter.idle = None;
         let start = start(mode, &steps);
         self.known.borrow_mut().imports.insert(local_rank, steps);
@@ -213,12 +217,16 @@ impl Pool {
         if self.discard.take() {
             (warm.server, warm.standbys) = Default::default();
         }
-        if std::mem::replace(&mut warm.predicted, true) {
+        if std::mem::replace(&mut warm.predicted, true) || !self.may_warm() {
             return;
         }
         let Ok(mut interpreter) = self.spawner.interpreter(&Env::new()) else { return };
         interpreter.send(&Request::Predict, &[]).ok();
-        if let Some(Message::Predicted { steps, reason }) = interpreter.next().await {
+        if let Some(Message::Predicted { steps, reason, reaches }) = interpreter.next().await {
+            self.known.borrow_mut().reaches = Some(reaches);
+            if self.virtual_devices() {
+                return;
+            }
             self.known.borrow_mut().reason = reason;
             warm.server = self.serve(Some(Loaded { interpreter, steps: Vec::new() }), steps).await;
         }

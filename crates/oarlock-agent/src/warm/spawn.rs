@@ -14,7 +14,7 @@ use oarlock_os::{Child, Children};
 use oarlock_types::{NodeSpec, Program, variables};
 
 use super::interpreter::Interpreter;
-use crate::rank::{Env, shared_by_ranks};
+use crate::rank::{Env, of_calling_gang, shared_by_ranks};
 
 const LOCAL_RANK_MACRO: &[u8] = b"${local_rank}";
 const RUN_TASK: &str = "from oarlock._rank.task import main; main()";
@@ -74,6 +74,7 @@ impl Spawner {
         let installation = &self.spec.installation;
         let mut command = Command::new(&installation.python);
         command.arg("-u");
+        of_calling_gang().for_each(|name| _ = command.env_remove(name));
         let (kind, target) = match &self.spec.job.program {
             Program::Script { path, .. } => ("script", vec![path.as_os_str()]),
             Program::Module { name, .. } => ("module", vec!["-m".as_ref(), name.as_ref()]),
