@@ -38,9 +38,11 @@ class Gang:
         if launcher == "oarlock":
             command = [str(BIN / "oarlock"), "launch", *flags]
         elif launcher == "torchrun":
-            # Its best settings: it notices a death sooner, and its shared store often fails a restart.
-            command = [str(BIN / "torchrun"), *flags, "--monitor-interval=0.01"]
-            env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}
+            command = [str(BIN / "torchrun"), *flags]
+            if restarts:
+                # Its best settings: it notices a death sooner, and its shared store often fails a restart.
+                command += ["--monitor-interval=0.01"]
+                env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         else:
             command = [sys.executable, "-u"]
             env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
