@@ -59,6 +59,8 @@ class Gang:
             with self._path.open() as progress:
                 progress.seek(self._read)
                 text = progress.read()
+            # A line that crosses a page may be seen before all of it is there.
+            text = text[: text.rfind("\n") + 1]
             self._read += len(text)
             for *numbers, moment in map(str.split, text.splitlines()):
                 self._steps.append(Step._make([*map(int, numbers), float(moment)]))
