@@ -76,6 +76,7 @@ class _Reader:
         self._env: Changes = {}
         self._computes_variables = False
         self._wrote = False
+        self._varies = False
         self._modules: dict[str, Scope] = {}
         self._called: set[ast.AST] = set()
         self._understood: set[ast.AST] = set()
@@ -146,6 +147,7 @@ class _Reader:
         except (SyntaxError, ValueError):
             return None
         self._sources.append((source, tree))
+        self._varies = self._varies or bool(hazards.VARYING.search(source))
         return tree
 
     def _read_file(self, scope: Scope, certain: bool = True) -> None:
@@ -315,8 +317,7 @@ class _Reader:
 
     def _note_reach(self, module: str, names: list[str]) -> None:
         # The next attempt would find that the import does not fit, start over, and write twice.
-        may_start_over = self._wrote and self._computes_variables
-        may_start_over = may_start_over and any(hazards.VARYING.search(source) for source, _ in self._sources)
+        may_start_over = self._wrote and self._computes_variables and self._varies
         parts = module.split(".")
         for each in (
             *(".".join(parts[: end + 1]) for end in range(len(parts))),
