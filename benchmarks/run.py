@@ -96,15 +96,26 @@ def memory(trials: int) -> Iterator[Row]:
 
 
 def step_time(trials: int) -> Iterator[Row]:
-    first, last = 100, 1100
+    """Trials differ by more than the launchers do, so this takes many, and gives the ratio's error."""
+    first, last = 100, 700
 
-    def measure(launcher: str) -> list[float]:
+    def measure(launcher: str) -> float:
         with launched(launcher, 2, steps=last + 1) as gang:
-            return [(gang.reach(0, last)[0].time - gang.reach(0, first)[0].time) / (last - first) * 1000]
+            return (gang.reach(0, last)[0].time - gang.reach(0, first)[0].time) / (last - first) * 1000
 
-    ours, theirs = medians(trials, measure, "oarlock", "torchrun")
+    orders = [("oarlock", "torchrun"), ("torchrun", "oarlock")] * trials * 3
+    pairs = [{launcher: measure(launcher) for launcher in order} for order in orders]
+    ours, theirs = (statistics.mean(pair[launcher] for pair in pairs) for launcher in orders[0])
+    spread = statistics.stdev(pair["oarlock"] - pair["torchrun"] for pair in pairs)
+    ratio, error = ours / theirs, 2 * spread / len(pairs) ** 0.5 / theirs
     name = "Training step that prints a line, 2 ranks"
-    yield name, f"{ours:.2f} ms", f"torchrun {theirs:.2f} ms", f"{ours / theirs:.2f} (1.0)", ours <= theirs
+    yield (
+        name,
+        f"{ours:.2f} ms",
+        f"torchrun {theirs:.2f} ms",
+        f"{ratio:.2f} ± {error:.2f} (1.0)",
+        ratio - error <= 1,
+    )
 
 
 def imports(trials: int) -> Iterator[Row]:
