@@ -7,18 +7,23 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates python -type f -not -name '*.pyc')
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test quick lint format bench install
+.PHONY: demo test test-s3 quick lint format bench install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev install
 	cargo test --workspace --locked --quiet
-	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not s3' $(PYTEST_ARGS)
+
+# The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
+test-s3: $(VENV)/.dev install
+	bed=$$(mktemp -d); trap 'tests/beds/s3 down $$bed' EXIT; tests/beds/s3 up $$bed && \
+	tests/beds/s3 exec $$bed $(BIN)/pytest -n 2 --s3 -m 'stores or s3' $(PYTEST_ARGS)
 
 # The tests that import no large library.
 quick: $(VENV)/.dev install
-	$(BIN)/pytest -n 2 -m 'not frameworks' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not frameworks and not s3' $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	cargo fmt --all --check

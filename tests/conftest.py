@@ -2,12 +2,20 @@ import os
 
 import pytest
 from harness import Project
+from stores import BucketStore, DirectoryStore
+
+
+def pytest_addoption(parser):
+    parser.addoption("--s3", action="store_true", help="keep the store on the S3 server of tests/beds/s3")
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     """A directory to run real commands in. Fails the test if a process or a file outlives them."""
+    if request.node.get_closest_marker("s3") and not request.config.getoption("s3"):
+        pytest.skip("needs S3; `make test-s3` runs it")
     project = Project(tmp_path)
+    project.store = BucketStore(project) if request.config.getoption("s3") else DirectoryStore(project)
     try:
         yield project
         project.assert_nothing_left()

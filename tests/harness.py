@@ -30,6 +30,9 @@ def note(event, **fields):
     with open(os.environ["NOTES"], "a") as file:
         file.write(json.dumps(dict(event=event, rank=RANK, attempt=ATTEMPT, pid=os.getpid(), **fields)) + "\\n")
 
+def ran(name):
+    note("ran", name=name)
+
 def wait_for(name):
     while not os.path.exists(name):
         time.sleep(0.01)
@@ -38,6 +41,7 @@ def wait_for_notes(event, count):
     while sum(json.loads(line)["event"] == event for line in open(os.environ["NOTES"]) if line[-1] == "\\n") < count:
         time.sleep(0.01)
 """
+FLOW = "import dataclasses, os, sys, typing, oarlock as ol, probe\n"
 
 
 def until(condition, what, patience=PATIENCE):
@@ -102,6 +106,7 @@ class Project:
         self.env |= {
             "NOTES": str(base / "notes"),
             "TMPDIR": str(self.tmp),
+            "XDG_CACHE_HOME": str(base / "cache"),
             "PATH": f"{BIN}:{os.environ['PATH']}",
         }
         self._started = 0
@@ -137,6 +142,25 @@ class Project:
 
     def show(self, run="last"):
         return json.loads(self.run("oarlock", "show", run, "--json").out)
+
+    def flow(self, body, name="flow.py"):
+        return self.write(name, FLOW + textwrap.dedent(body))
+
+    def oarlock(self, *args, **options):
+        return self.run("oarlock", *args, **options)
+
+    def result(self, *args, status=0, **options):
+        """What `oarlock run --json flow.py` prints."""
+        return json.loads(self.oarlock("run", "--json", "flow.py", *args, status=status, **options).out)
+
+    def ran(self):
+        """The tasks that have run since this was last asked."""
+        names = sorted(note["name"] for note in self.notes("ran"))
+        self.forget_notes()
+        return names
+
+    def runs(self):
+        return json.loads(self.run("oarlock", "ls", "--json").out)
 
     def attempts(self):
         return self.show()["jobs"][0]["attempts"]

@@ -21,13 +21,13 @@ def test_ls_lists_the_newest_first(project, two_runs):
         ("good.py", "succeeded"),
     ]
     header, first, rest = project.run("oarlock", "ls", "-n1").out.splitlines()
-    assert header.split() == ["RUN", "STATUS", "STARTED", "TOOK", "RANKS", "ATTEMPTS", "NAME"]
-    assert first.split()[:2] + first.split()[-3:] == [two_runs[0]["run"], "failed", "2", "1", "bad.py"]
+    assert header.split() == ["RUN", "STATUS", "STARTED", "TOOK", "JOBS", "CACHED", "NAME"]
+    assert first.split()[:2] + first.split()[-3:] == [two_runs[0]["run"], "failed", "1", "0", "bad.py"]
     assert "1 older" in rest
 
 
 def test_show_has_the_documented_shape_and_takes_any_kind_of_id(project, two_runs):
-    run = two_runs[0]
+    run = project.show()
     [job] = run["jobs"]
     [attempt] = job["attempts"]
     assert (run["result"], job["task"], job["status"], job["cached"]) == (None, "bad.py", "failed", False)
@@ -67,13 +67,18 @@ def test_a_store_of_another_format_is_refused(project, two_runs):
 
 
 def test_torn_files_are_read_as_far_as_they_go_and_damage_is_named(project, two_runs):
-    [job] = (project.dir / ".oarlock/runs").glob(f"*{two_runs[1]['run']}/0")
-    for file in job / "agent.jsonl", *job.glob("logs/*"):
+    before = project.show(two_runs[1]["run"])
+    [run] = (project.dir / ".oarlock/runs").glob(f"*{two_runs[1]['run']}")
+    [journal] = run.glob("journals/*")
+    for file in journal, *run.glob("logs/*"):
         with file.open("ab") as torn:
             torn.write(b'{"time')
-    assert project.show(two_runs[1]["run"]) == two_runs[1]
+    assert project.show(two_runs[1]["run"]) == before
     assert project.run("oarlock", "logs", two_runs[1]["run"]).out == "fine\n"
-    (job / "agent.jsonl").write_text("rubbish\n")
+    for file in journal, run / "summary.json":
+        file.write_text("rubbish\n")
     listing = project.run("oarlock", "ls")
-    assert "agent.jsonl is damaged at line 1" in listing.err
+    assert f"{journal.stem} is damaged at line 1" in listing.err
     assert two_runs[0]["run"] in listing.out
+    project.run("oarlock", "rm", two_runs[1]["run"])
+    assert project.run("oarlock", "ls").err == ""

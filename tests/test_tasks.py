@@ -51,7 +51,7 @@ def test_ranks_know_their_place_and_rank_0_is_heard(project):
     assert (len({each["workdir"] for each in places}), len({note["agent"] for note in notes})) == (4, 2)
     assert (shown["name"], shown["result"]) == ("look", {"value": 12})
     assert project.run("oarlock", "logs", "last", "--rank=3").out == "hello from 3\n"
-    assert not any(b"hunter2" in file.read_bytes() for file in project.dir.glob(".oarlock/**/*.*l*"))
+    assert not any(b"hunter2" in file.read_bytes() for file in project.dir.glob(".oarlock/**/*") if file.is_file())
 
 
 def test_any_rank_is_shown_on_request(project):
@@ -146,7 +146,7 @@ def test_the_caller_gets_the_original_exception_and_the_users_frames(project):
     [
         ("timeout='0.5s'", "import time; time.sleep(999)", "timeout", "ran past its timeout of 0.5s"),
         ("", "sys.exit(0)", "exit", "exited with status 0 before the task returned"),
-        ("retries=3", "return (n for n in ())", "exception", "result, of type generator, cannot be pickled"),
+        ("retries=3", "return (n for n in ())", "exception", "its result (a generator) cannot be pickled"),
     ],
 )
 def test_a_task_without_a_result_fails(project, options, body, kind, words):
@@ -270,11 +270,11 @@ def test_nodes_on_one_machine_divide_its_gpus(project):
         ("ol.task(lambda lr: 0, name='t')(rate=1)", "TypeError: t(): missing a required argument: 'lr'"),
         (
             "ol.task(lambda data: 0)(n for n in ())",
-            "TypeError: the argument 'data' cannot be sent to the ranks",
+            "<lambda>(): data (a generator) cannot be pickled",
         ),
         (
             "import threading; L = threading.Lock(); ol.task(lambda: L)()",
-            "the variable 'L', which <lambda> uses,",
+            "the variable L (a lock), which <lambda> uses,",
         ),
         (
             "ol.task(print, gang=ol.Torch(nodes=99, procs_per_node=99))()",
@@ -284,7 +284,7 @@ def test_nodes_on_one_machine_divide_its_gpus(project):
 )
 def test_a_call_that_cannot_work_starts_nothing(project, body, message):
     assert message in run(project, body, status=1).err.splitlines()[-1]
-    assert not (project.dir / ".oarlock").exists()
+    assert not any(run["job_count"] for run in project.runs())
 
 
 @pytest.mark.parametrize(
@@ -336,9 +336,10 @@ def test_an_unpicklable_result_matters_only_if_it_is_the_one_that_counts(project
         def train(ignore):
             place = ol.context()
             if place.rank == 1:
+                import atexit
+                atexit.register(os.mkdir, f"returned-{ignore}")
                 return (n for n in ())
-            while not (place.workdir.parent / "result-0-1").exists():
-                pass
+            __import__("probe").wait_for(f"returned-{ignore}")
             if ignore:
                 raise ol.IgnoreOutputs
             return "fine"
@@ -347,7 +348,7 @@ def test_an_unpicklable_result_matters_only_if_it_is_the_one_that_counts(project
     """
     done = run(project, body, status=1)
     assert done.out == "fine\n"
-    assert "rank 1: the task's result, of type generator, cannot be pickled" in done.err.splitlines()[-1]
+    assert "rank 1: train(): its result (a generator) cannot be pickled" in done.err.splitlines()[-1]
 
 
 def test_a_plain_task_inherits_no_rank_from_the_gang_that_calls_it(project):

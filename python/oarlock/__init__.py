@@ -4,15 +4,19 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from oarlock._context import Context, context
-    from oarlock._errors import Fatal, IgnoreOutputs, OarlockError, TaskFailed
-    from oarlock._options import Torch
-    from oarlock._task import Task, task
+    from oarlock._errors import Cancelled, Fatal, IgnoreOutputs, OarlockError, TaskFailed
+    from oarlock._files import Dir, File
+    from oarlock._job import Job
+    from oarlock._options import Resources, Torch
+    from oarlock._task import Task, Workflow, task, workflow
 else:
     _HOMES = {
         "_context": ("Context", "context"),
-        "_errors": ("Fatal", "IgnoreOutputs", "OarlockError", "TaskFailed"),
-        "_options": ("Torch",),
-        "_task": ("Task", "task"),
+        "_errors": ("Cancelled", "Fatal", "IgnoreOutputs", "OarlockError", "TaskFailed"),
+        "_files": ("Dir", "File"),
+        "_job": ("Job",),
+        "_options": ("Resources", "Torch"),
+        "_task": ("Task", "Workflow", "task", "workflow"),
     }
 
     def __getattr__(name: str) -> object:
@@ -27,7 +31,14 @@ else:
 
 
 __all__ = [
+    "Cancelled",
     "Context",
+    "Dir",
+    "File",
+    "Job",
+    "Resources",
+    "Workflow",
+    "workflow",
     "Fatal",
     "IgnoreOutputs",
     "OarlockError",

@@ -13,7 +13,12 @@ PACKAGE = os.path.dirname(os.path.abspath(__file__))
 def main() -> None:
     from oarlock import _native
 
-    sys.exit(_native.main(sys.argv, sys.executable, PACKAGE))
+    outcome = _native.main(sys.argv, sys.executable, PACKAGE)
+    if isinstance(outcome, str):
+        from oarlock import _command
+
+        outcome = _command.main(outcome)
+    sys.exit(outcome)
 
 
 if __name__ == "__main__":

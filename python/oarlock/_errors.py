@@ -25,19 +25,30 @@ class OarlockError(Exception):
     __module__ = "oarlock"
 
 
+class Cancelled(OarlockError):
+    """A job or a run was cancelled from elsewhere."""
+
+    __module__ = "oarlock"
+
+
+class DryRunEnds(BaseException):
+    """A dry run's workflow needs a result that only running a task would give."""
+
+
 class TaskFailed(OarlockError):
     """A job failed. The message is the failure report, and `__cause__` is the rank's own exception."""
 
     __module__ = "oarlock"
 
     def __init__(
-        self, report: str, kind: FailureKind, rank: int | None, node: str | None, run_id: str
+        self, report: str, kind: FailureKind, rank: int | None, node: str | None, job_id: str
     ) -> None:
-        super().__init__(report, kind, rank, node, run_id)
+        super().__init__(report, kind, rank, node, job_id)
         self.kind = kind
         self.rank = rank
         self.node = node
-        self.run_id = run_id
+        self.job_id = job_id
+        self.run_id = job_id.partition("-")[0]
 
     def __str__(self) -> str:
         return str(self.args[0])

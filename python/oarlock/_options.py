@@ -43,13 +43,52 @@ class Torch:
         return self.nodes
 
 
+def _amount(name: str, value: object) -> float | None:
+    try:
+        return None if value is None else _native.parse_amount(str(value))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What each node of a job needs. Amounts are numbers, or text such as "500m" and "8Gi"."""
+
+    cpu: float | str | None = None
+    memory: int | str | None = None
+    gpu: int | str | None = None
+    gpu_type: str | None = None
+    disk: int | str | None = None
+
+    def __post_init__(self) -> None:
+        amounts = self.amounts()
+        if not isinstance(self.gpu_type, str | None):
+            raise TypeError(f"gpu_type must be a string, not {self.gpu_type!r}")
+        for name in "memory", "disk":
+            if 0 < (amounts[name] or 0) < 2**20:
+                raise ValueError(
+                    f'{name}={getattr(self, name)!r} is less than 1 MiB; write it as "8Gi" or "500Mi"'
+                )
+
+    def amounts(self) -> dict[str, float | None]:
+        amounts = {name: _amount(name, getattr(self, name)) for name in ("cpu", "memory", "gpu", "disk")}
+        if (gpus := amounts["gpu"]) is not None:
+            _check_count("gpu", int(gpus) if gpus.is_integer() else gpus, 0)
+            amounts["gpu"] = int(gpus)
+        return amounts
+
+
 class TaskOptions(TypedDict, total=False):
     """The keyword arguments of `task` and `Task.options`."""
 
     name: str
     gang: Torch | None
+    resources: Resources | None
+    limits: Resources | None
     env: Mapping[str, str]
     retries: int
+    cache: bool
+    version: str | int | None
     timeout: Duration | None
     fork: bool
 
@@ -59,7 +98,11 @@ class Options:
     name: str
     gang: Torch | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    resources: Resources | None = None
+    limits: Resources | None = None
     retries: int = 0
+    cache: bool = False
+    version: str | int | None = None
     timeout: Duration | None = None
     fork: bool = True
 
@@ -68,6 +111,16 @@ class Options:
             raise TypeError(f"name must be a string, not {self.name!r}")
         if not isinstance(self.gang, Torch | None):
             raise TypeError(f"gang must be a Torch(...) or None, not {self.gang!r}")
+        kinds = {
+            "resources": Resources | None,
+            "limits": Resources | None,
+            "cache": bool,
+            "version": str | int | None,
+        }
+        for option, kind in kinds.items():
+            if not isinstance(getattr(self, option), kind):
+                wanted = str(getattr(kind, "__name__", kind)).replace(f"{__name__}.", "")
+                raise TypeError(f"{option} must be {wanted}, not {getattr(self, option)!r}")
         _check_count("retries", self.retries, 0)
         if self._timeout_seconds() == 0:
             raise ValueError("timeout must be longer than 0; None is no timeout")
@@ -85,6 +138,14 @@ class Options:
         except ValueError as error:
             raise ValueError(f"timeout: {error}") from None
 
+    def parts(self) -> dict[str, str]:
+        """Those that the cache's key covers. The driver adds the gang's size and its kind of device."""
+        parts = {
+            f"env {name}": _native.hash_parts([value.encode(errors="replace")])[:32]
+            for name, value in self.env.items()
+        }
+        return parts if self.version is None else parts | {"version": str(self.version)}
+
     def request(self) -> dict[str, object]:
         """What the driver is told."""
         gang = self.gang and {
@@ -94,7 +155,8 @@ class Options:
         return {
             "name": self.name,
             "gang": gang,
-            "env": dict(self.env),
+            "resources": self.resources.amounts() if self.resources else {},
+            "cache": self.cache,
             "retries": self.retries,
             "timeout": self._timeout_seconds(),
             "fork": bool(self.fork),

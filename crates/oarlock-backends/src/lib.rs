@@ -2,4 +2,4 @@
 
 mod local;
 
-pub use local::{AgentEvent, Local};
+pub use local::{Agent, Local};

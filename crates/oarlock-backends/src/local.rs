@@ -1,95 +1,96 @@
 //! Agents as children of this process.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::io::{self, PipeReader};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 
-use oarlock_os::{Child, Children, Exit, Sender, inherit};
-use oarlock_types::{Control, NodeSpec, Notice};
-use tokio::sync::mpsc;
+use oarlock_os::{Child, Children, Exit, Receiver, Sender, inherit};
+use oarlock_types::{Control, Installation, Notice};
 
-pub enum AgentEvent {
-    Notice(Box<Notice>),
-    Exited(Exit),
-}
-
-struct Agent {
+pub struct Agent {
     child: Child,
     control: Sender<Control>,
+    notices: Receiver<Notice>,
     /// Held open only, so that the ranks' lifelines last as long as either of us does.
     _lifelines: UnixStream,
 }
 
+impl Agent {
+    pub fn tell(&self, request: &Control) {
+        self.control.send(request);
+    }
+
+    /// Its next notice, or how it ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Notice, Exit> {
+        match self.notices.next().await {
+            Some(notice) => Ok(notice),
+            None => Err(self.child.wait().await),
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.child.is_running()
+    }
+
+    /// For an agent that no longer listens.
+    pub fn kill(&self) {
+        self.child.kill();
+    }
+}
+
 pub struct Local {
     children: Rc<Children>,
-    agents: BTreeMap<u32, Agent>,
-    events: mpsc::UnboundedReceiver<(u32, AgentEvent)>,
-    reporter: mpsc::UnboundedSender<(u32, AgentEvent)>,
+    installation: Installation,
+    scratch: PathBuf,
+    started: RefCell<Vec<Child>>,
 }
 
 impl Local {
-    pub fn new() -> io::Result<Self> {
-        let (reporter, events) = mpsc::unbounded_channel();
-        Ok(Self { children: Children::adopt_all()?, agents: BTreeMap::new(), events, reporter })
+    pub fn new(installation: Installation, scratch: PathBuf) -> io::Result<Self> {
+        Ok(Self { children: Children::adopt_all()?, installation, scratch, started: RefCell::default() })
     }
 
-    /// Starts the agent of node `index`, and returns the pipe that carries its live output.
-    pub fn start(&mut self, index: u32, spec: &NodeSpec) -> io::Result<PipeReader> {
+    /// Returns the pipe that carries the agent's live output too.
+    pub fn start(&self) -> io::Result<(Agent, PipeReader)> {
         let (ours, theirs) = UnixStream::pair()?;
         let (deposit, withdraw) = UnixStream::pair()?;
         let (output, their_output) = io::pipe()?;
-        let mut command = Command::new(&spec.installation.python);
-        command.args(["-S", "-P"]).arg(spec.installation.package.join("_engine.py")).arg("agent");
+        let mut command = Command::new(&self.installation.python);
+        command.args(["-S", "-P"]).arg(self.installation.package.join("_engine.py")).arg("agent");
         let fds = [
             inherit(&mut command, theirs),
             inherit(&mut command, their_output),
             inherit(&mut command, deposit),
             inherit(&mut command, withdraw.try_clone()?),
         ];
-        let (child, _) =
-            self.children.spawn(command.args(fds.map(|fd| fd.to_string())).stdout(Stdio::null()))?;
-
-        let (sender, mut notices) = oarlock_os::link::<NodeSpec, Notice>(oarlock_os::unix_stream(ours)?);
-        sender.send(spec);
-        let (reporter, watched) = (self.reporter.clone(), child.clone());
-        tokio::task::spawn_local(async move {
-            while let Some(notice) = notices.next().await {
-                reporter.send((index, AgentEvent::Notice(Box::new(notice)))).ok();
-            }
-            reporter.send((index, AgentEvent::Exited(watched.wait().await))).ok();
-        });
-        self.agents.insert(index, Agent { child, control: sender.cast(), _lifelines: withdraw });
-        Ok(output)
+        // An agent may outlive its driver, and must not keep the reader of the driver's output waiting.
+        command.args(fds.map(|fd| fd.to_string())).arg(&self.scratch).stdout(Stdio::null()).stderr(Stdio::null());
+        let (child, _) = self.children.spawn(command.env_remove(oarlock_types::variables::DETACHED))?;
+        self.started.borrow_mut().retain(Child::is_running);
+        self.started.borrow_mut().push(child.clone());
+        let (control, notices) = oarlock_os::link(oarlock_os::unix_stream(ours)?);
+        Ok((Agent { child, control, notices, _lifelines: withdraw }, output))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.agents.is_empty()
+    /// Ends every process that dead agents have left behind.
+    pub async fn bury(&self) {
+        let is_agents = |session| self.started.borrow().iter().any(|agent| agent.pid == session && agent.is_running());
+        self.children.sweep(is_agents).await;
     }
 
-    pub fn tell(&self, nodes: impl std::ops::RangeBounds<u32>, request: Control) {
-        self.agents.range(nodes).for_each(|(_, agent)| agent.control.send(&request));
-    }
-
-    /// For an agent that no longer listens.
-    pub fn kill(&self, index: u32) {
-        self.agents.get(&index).inspect(|agent| agent.child.kill());
-    }
-
-    /// Safe to cancel. An `Exited` event is to be followed by `bury`.
-    pub async fn next(&mut self) -> Option<(u32, AgentEvent)> {
-        self.events.recv().await
-    }
-
-    /// Ends every process that a dead agent left behind.
-    pub async fn bury(&mut self, index: u32) {
-        let dead = self.agents.remove(&index);
-        if self.agents.is_empty() {
-            self.children.sweep_all().await;
-        } else {
-            self.children.sweep(|session| self.agents.values().any(|agent| agent.child.pid == session)).await;
+    /// Waits for the agents, which have been dismissed, and ends whatever is left.
+    pub async fn close(&self) {
+        let started = self.started.borrow().clone();
+        for agent in started {
+            agent.wait().await;
         }
-        drop(dead);
+        self.children.sweep_all().await;
+    }
+
+    pub fn kill_all(&self) {
+        self.started.borrow().iter().for_each(Child::kill);
     }
 }

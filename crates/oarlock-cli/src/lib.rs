@@ -1,12 +1,18 @@
 //! The `oarlock` command: arguments in, terminal output and an exit status out.
 
+pub mod config;
 mod launch;
 mod logs;
-mod runs;
+mod lookup;
+mod ls;
+mod run;
+mod show;
+mod steer;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::{OwnedFd, RawFd};
+use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 use oarlock_types::{Installation, Signal};
@@ -21,20 +27,41 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a workflow or a task
+    Run(run::RunArgs),
     /// Run a script on several ranks, in place of torchrun
     Launch(Box<launch::Args>),
     /// List runs, newest first
-    Ls(runs::LsArgs),
-    /// Describe a run: its attempts, how its ranks started, and why it failed
-    Show(runs::ShowArgs),
+    Ls(ls::Args),
+    /// Describe a run or a job: its result, why it missed the cache, and why it failed
+    Show(show::Args),
     /// Print what a run's ranks wrote
     Logs(logs::Args),
-    /// One node of a job. A driver starts it.
+    /// Copy a result, with its files and arrays, into a directory
+    Get(steer::GetArgs),
+    /// Wait for a run to end, and give its result
+    Wait(steer::WaitArgs),
+    /// Stop a run or a job
+    Cancel(steer::WaitArgs),
+    /// Go on with a run, with today's code and without repeating what it finished
+    Resume(run::ResumeArgs),
+    /// Remove runs or jobs that have ended
+    Rm(steer::RmArgs),
+    /// Free the data that no run and no cached result needs
+    Gc(steer::GcArgs),
+    /// Runs nodes of jobs. A driver starts it.
     #[command(hide = true)]
-    Agent { control: RawFd, output: RawFd, deposit: RawFd, withdraw: RawFd },
-    /// The driver of one task's job. The SDK starts it.
+    Agent { control: RawFd, output: RawFd, deposit: RawFd, withdraw: RawFd, scratch: PathBuf },
+    /// The driver of a Python process's tasks. The SDK starts it.
     #[command(hide = true)]
-    Drive { socket: RawFd, call: RawFd, answer: RawFd },
+    Drive { lifeline: RawFd, own_output: Option<RawFd> },
+}
+
+/// What follows when `main` returns.
+pub enum Next {
+    Exit(i32),
+    /// JSON for `oarlock._command`.
+    Python(String),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,11 +96,16 @@ impl Ending {
     }
 }
 
-/// Runs the command in `args`, whose first item is the program's name, and returns the exit status.
-pub fn main(args: Vec<OsString>, installation: Installation) -> i32 {
-    oarlock_os::take_over_from_python();
-    let ending = match Cli::try_parse_from(args) {
-        Ok(cli) => run(cli.command, installation),
+/// Runs the command in `args`, whose first item is the program's name.
+pub fn main(args: Vec<OsString>, installation: Installation) -> Next {
+    let for_python = |command| Next::Python(serde_json::json!(command).to_string());
+    let ending = match Cli::try_parse_from(&args).map(|cli| cli.command) {
+        Ok(Command::Resume(args)) => return for_python(run::ForPython::Resume(args)),
+        Ok(Command::Run(args)) => match args.gather_options() {
+            Ok(args) => return for_python(run::ForPython::Run(args)),
+            Err(error) => Err(error),
+        },
+        Ok(command) => run(command, &args, installation),
         Err(error)
             if error.use_stderr()
                 && error.kind() != clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
@@ -97,32 +129,31 @@ pub fn main(args: Vec<OsString>, installation: Installation) -> i32 {
             Ending::WrongCall
         }
     });
-    ending.status()
+    Next::Exit(ending.status())
 }
 
-fn run(command: Command, installation: Installation) -> Result<Ending, Error> {
+fn run(command: Command, line: &[OsString], installation: Installation) -> Result<Ending, Error> {
+    oarlock_os::take_over_from_python();
     match command {
-        Command::Launch(args) => return launch::run(*args, installation),
-        Command::Ls(args) => runs::ls(&args)?,
-        Command::Show(args) => runs::show(&args)?,
+        Command::Launch(args) => return launch::run(*args, line, installation),
+        Command::Wait(args) => return steer::wait(&args),
+        Command::Ls(args) => ls::run(&args)?,
+        Command::Show(args) => show::run(&args)?,
         Command::Logs(args) => logs::run(&args)?,
-        Command::Agent { control, output, deposit, withdraw } => {
+        Command::Get(args) => steer::get(&args)?,
+        Command::Cancel(args) => steer::cancel(&args)?,
+        Command::Rm(args) => steer::rm(&args)?,
+        Command::Gc(args) => steer::gc(&args)?,
+        Command::Agent { control, output, deposit, withdraw, scratch } => {
             oarlock_os::name_process(c"oarlock-agent");
             let lifelines = [passed(deposit)?, passed(withdraw)?];
-            oarlock_agent::run(oarlock_agent::DriverFds {
-                control: passed(control)?,
-                output: passed(output)?,
-                lifelines,
-            })?;
+            oarlock_agent::run(oarlock_agent::DriverFds { control: passed(control)?, output: passed(output)?, lifelines }, &scratch)?;
         }
-        Command::Drive { socket, call, answer } => {
+        Command::Drive { lifeline, own_output } => {
             oarlock_os::name_process(c"oarlock-driver");
-            let (call, answer) = (passed(call)?.into(), passed(answer)?.into());
-            oarlock_driver::task::drive(
-                oarlock_driver::task::Caller { socket: passed(socket)?, call, answer },
-                installation,
-            )?;
+            oarlock_driver::session::serve(passed(lifeline)?, own_output.map(passed).transpose()?, installation)?;
         }
+        Command::Run(_) | Command::Resume(_) => unreachable!("Python runs these"),
     }
     Ok(Ending::Success)
 }

@@ -1,24 +1,22 @@
 //! `oarlock logs`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use oarlock_driver::{Console, Labels, Screen};
-use oarlock_store::{Chunk, LogReader, RunDir};
+use oarlock_store::{Chunk, LogReader};
 use oarlock_types::lines::Lines;
-use oarlock_types::{ChunkKind, Source, Stream, counted};
+use oarlock_types::{ChunkHeader, ChunkKind, Source, Stream, counted, short_job_id, split_job_id};
 
-use crate::{Error, runs};
-
-const POLL: Duration = Duration::from_millis(100);
+use crate::Error;
+use crate::lookup::{Found, Target};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A run's or job's id, the start of one, or `last`
-    run: String,
+    #[command(flatten)]
+    target: Target,
     /// Keep printing until the run ends
     #[arg(short, long)]
     follow: bool,
@@ -33,18 +31,29 @@ pub(crate) struct Args {
     json: bool,
 }
 
+/// Whose output a chunk is: a job's, or the workflow's own.
+#[derive(Default)]
+struct Author {
+    number: usize,
+    job: Option<String>,
+    /// Set where several jobs are printed.
+    name: Option<String>,
+    has_ranks: bool,
+}
+
 trait Printer {
-    fn chunk(&mut self, chunk: &Chunk) -> io::Result<()>;
+    fn chunk(&mut self, author: &Author, chunk: &Chunk) -> io::Result<()>;
     /// All that is stored so far has been given.
     fn caught_up(&mut self) -> io::Result<()>;
     fn finish(&mut self) -> io::Result<()>;
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Error> {
-    let dir = runs::find(&args.run)?;
-    let run = runs::read(&dir)?;
+    let found = args.target.find()?;
+    let run = &found.view;
     let attempts = run.jobs.iter().flat_map(|job| &job.attempts);
-    let (size, tries) = (attempts.clone().map(|attempt| attempt.world_size).max(), attempts.count() as u32);
+    let size = attempts.clone().map(|attempt| attempt.world_size).max();
+    let tries = attempts.map(|attempt| attempt.attempt + 1).max().unwrap_or(0);
     if let Some((rank, size)) = args.rank.iter().max().zip(size).filter(|(rank, size)| *rank >= size) {
         return Err(Error::Usage(format!("there is no rank {rank}: the job has {}", counted(size, "rank"))));
     }
@@ -54,48 +63,85 @@ pub(crate) fn run(args: &Args) -> Result<(), Error> {
             counted(tries, "attempt")
         )));
     }
-    if args.json {
-        return print(
-            args,
-            &dir,
-            Json { out: io::BufWriter::new(io::stdout().lock()), streams: BTreeMap::new(), count: 0 },
-        );
+    if let Some(from) = run.jobs.first().and_then(|job| job.cached_from.as_ref()).filter(|_| run.jobs.len() == 1) {
+        writeln!(io::stderr(), "oarlock: the result came from the cache; job {} has the logs", short_job_id(from))?;
     }
-    let labels = if args.rank.len() == 1 || size == Some(1) { Labels::Alone } else { Labels::Always };
-    let console = Console::new(vec![Screen::new(&io::stdout().as_fd())?], labels);
-    print(args, &dir, Text { console, attempt: args.attempt.unwrap_or(0) })
+    if args.json {
+        let out = io::BufWriter::new(io::stdout().lock());
+        return print(args, found, Json { out, streams: BTreeMap::new(), count: 0 });
+    }
+    let console = Console::new(vec![Screen::new(&io::stdout().as_fd())?], Labels::Alone);
+    print(args, found, Text { console, first_attempt: args.attempt.unwrap_or(0), attempts: HashMap::new(), labelled: HashSet::new() })
 }
 
-fn print(args: &Args, dir: &RunDir, mut printer: impl Printer) -> Result<(), Error> {
-    let mut reader = LogReader::new(dir);
+/// By their ids without the run's.
+fn authors(args: &Args, found: &Found) -> HashMap<String, Author> {
+    let is_one = found.job.is_some() || (found.view.beginning.is_job && found.view.jobs.len() == 1);
+    let mut counts = HashMap::new();
+    let authors = found.view.all_jobs().map(|job| {
+        let count = *counts.entry(&job.task).and_modify(|count| *count += 1).or_insert(1);
+        let name = if count == 1 { job.task.clone() } else { format!("{} #{count}", job.task) };
+        let has_ranks = args.rank.len() != 1 && job.attempts.iter().any(|attempt| attempt.world_size > 1);
+        let author = Author { number: 0, job: Some(job.id.clone()), name: (!is_one).then_some(name), has_ranks };
+        (split_job_id(&job.id).1.to_owned(), author)
+    });
+    authors.collect()
+}
+
+fn print(args: &Args, mut found: Found, mut printer: impl Printer) -> Result<(), Error> {
+    let only = found.job.as_ref().or(found.view.jobs.first().map(|job| &job.id).filter(|_| found.view.beginning.origin.is_none()));
+    let mut reader = LogReader::new(&found.run, only.map(String::as_str));
     let wanted = |source: Source| {
         (args.rank.is_empty() || args.rank.contains(&source.rank))
             && args.attempt.is_none_or(|only| only == source.attempt)
     };
+    let mut known: HashMap<String, Author> = HashMap::new();
     loop {
-        // Asked first, so that the last reading comes after the last writing.
-        let is_last = !args.follow || runs::read(dir)?.status.has_ended();
-        reader.read_new(|chunk| if wanted(chunk.header.source) { printer.chunk(&chunk) } else { Ok(()) })?;
+        // The view was read first, so the last reading of the logs comes after their last writing.
+        let is_last = !args.follow || found.view.status.has_ended();
+        let mut recorded = authors(args, &found);
+        reader.read_new(|job, chunk| {
+            if !known.contains_key(job) {
+                // Its first output may have come since.
+                if recorded.get(job).is_none_or(|author| !author.has_ranks) && !is_last && found.refresh().is_ok() {
+                    recorded = authors(args, &found);
+                }
+                known.insert(job.into(), Author { number: known.len(), ..recorded.remove(job).unwrap_or_default() });
+            }
+            if wanted(chunk.header.source) { printer.chunk(&known[job], &chunk) } else { Ok(()) }
+        })?;
         if is_last {
             return Ok(printer.finish()?);
         }
         printer.caught_up()?;
-        std::thread::sleep(POLL);
+        std::thread::sleep(found.run.store.poll_interval() / 2);
+        found.refresh()?;
     }
 }
 
 struct Text {
     console: Console,
-    attempt: u32,
+    first_attempt: u32,
+    /// Each author's latest.
+    attempts: HashMap<usize, u32>,
+    labelled: HashSet<(usize, Source)>,
 }
 
 impl Printer for Text {
-    fn chunk(&mut self, chunk: &Chunk) -> io::Result<()> {
-        if chunk.header.source.attempt > self.attempt {
-            self.attempt = chunk.header.source.attempt;
-            self.console.say(&format!("attempt {} begins", self.attempt))?;
+    fn chunk(&mut self, author: &Author, chunk: &Chunk) -> io::Result<()> {
+        let source = chunk.header.source;
+        let attempt = self.attempts.entry(author.number).or_insert(self.first_attempt);
+        if source.attempt > *attempt {
+            *attempt = source.attempt;
+            let of = author.name.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
+            self.console.say(&format!("attempt {attempt}{of} begins"))?;
         }
-        self.console.push(chunk)
+        if (author.name.is_some() || author.has_ranks) && self.labelled.insert((author.number, source)) {
+            let words: Vec<_> = author.name.clone().into_iter().chain(author.has_ranks.then(|| format!("rank {}", source.rank))).collect();
+            let bytes = crate::printable(&format!("[{}] ", words.join(" "))).into();
+            self.console.push(author.number, &Chunk { header: ChunkHeader { kind: ChunkKind::Label, ..chunk.header }, bytes })?;
+        }
+        self.console.push(author.number, chunk)
     }
 
     fn caught_up(&mut self) -> io::Result<()> {
@@ -110,6 +156,7 @@ impl Printer for Text {
 #[derive(serde::Serialize)]
 struct Line<'a> {
     time: Option<Timestamp>,
+    job: Option<&'a str>,
     attempt: u32,
     rank: u32,
     stream: Stream,
@@ -119,16 +166,19 @@ struct Line<'a> {
     note: bool,
 }
 
+/// A job's id and one of its streams.
+type Voice = (Option<String>, Source);
+
 struct Json<W> {
     out: W,
-    streams: BTreeMap<Source, (Lines, i64)>,
+    streams: BTreeMap<Voice, (Lines, i64)>,
     count: u64,
 }
 
 impl<W: Write> Json<W> {
     fn line(
         &mut self,
-        Source { attempt, rank, stream }: Source,
+        (job, source): &Voice,
         micros: i64,
         text: &[u8],
         note: bool,
@@ -136,11 +186,12 @@ impl<W: Write> Json<W> {
         self.out.write_all(if self.count == 0 { b"[\n" } else { b",\n" })?;
         self.count += 1;
         let (time, text) = (Timestamp::from_microsecond(micros).ok(), &String::from_utf8_lossy(text));
-        Ok(serde_json::to_writer(&mut self.out, &Line { time, attempt, rank, stream, text, note })?)
+        let Source { attempt, rank, stream } = *source;
+        Ok(serde_json::to_writer(&mut self.out, &Line { time, job: job.as_deref(), attempt, rank, stream, text, note })?)
     }
 
-    fn end_stream(&mut self, source: Source) -> io::Result<()> {
-        let (mut lines, micros) = self.streams.remove(&source).unwrap_or_default();
+    fn end_stream(&mut self, source: &Voice) -> io::Result<()> {
+        let (mut lines, micros) = self.streams.remove(source).unwrap_or_default();
         if lines.unfinished().is_empty() {
             Ok(())
         } else {
@@ -150,22 +201,23 @@ impl<W: Write> Json<W> {
 }
 
 impl<W: Write> Printer for Json<W> {
-    fn chunk(&mut self, Chunk { header, bytes }: &Chunk) -> io::Result<()> {
+    fn chunk(&mut self, author: &Author, Chunk { header, bytes }: &Chunk) -> io::Result<()> {
+        let voice = (author.job.clone(), header.source);
         if header.kind != ChunkKind::Data {
-            self.end_stream(header.source)?;
+            self.end_stream(&voice)?;
             return if header.kind == ChunkKind::Note {
-                self.line(header.source, header.micros, bytes, true)
+                self.line(&voice, header.micros, bytes, true)
             } else {
                 Ok(())
             };
         }
-        let ((mut lines, _), mut written) = (self.streams.remove(&header.source).unwrap_or_default(), Ok(()));
+        let ((mut lines, _), mut written) = (self.streams.remove(&voice).unwrap_or_default(), Ok(()));
         lines.push(bytes, |line| {
             if written.is_ok() {
-                written = self.line(header.source, header.micros, line, false);
+                written = self.line(&voice, header.micros, line, false);
             }
         });
-        self.streams.insert(header.source, (lines, header.micros));
+        self.streams.insert(voice, (lines, header.micros));
         written
     }
 
@@ -174,8 +226,8 @@ impl<W: Write> Printer for Json<W> {
     }
 
     fn finish(&mut self) -> io::Result<()> {
-        while let Some(source) = self.streams.keys().next().copied() {
-            self.end_stream(source)?;
+        while let Some(source) = self.streams.keys().next().cloned() {
+            self.end_stream(&source)?;
         }
         self.out.write_all(if self.count == 0 { b"[]\n" } else { b"\n]\n" })?;
         self.out.flush()

@@ -1,13 +1,20 @@
 //! Lays a job's nodes out on this machine.
 
 use std::io;
-use std::path::Path;
 
 use oarlock_os::gpus;
 use oarlock_store::Store;
-use oarlock_types::{MAX_LOCAL_RANKS, NodeSpec, Rendezvous, Terminal, counted};
+use oarlock_types::{JobSpec, MAX_LOCAL_RANKS, NodeSpec, Rendezvous, counted};
 
-use crate::{Error, Job};
+use crate::Error;
+use crate::agents::Agents;
+
+pub struct Job {
+    pub spec: JobSpec,
+    pub nodes: Nodes,
+    /// The user knows that there are more ranks than granted GPUs.
+    pub share_gpus: bool,
+}
 
 pub enum Nodes {
     /// All of the job's nodes run here.
@@ -24,17 +31,18 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(job: &Job, scratch: &Path) -> Result<Self, Error> {
+    /// Returns the GPUs to divide among the nodes.
+    pub(crate) fn check(job: &Job) -> Result<Vec<String>, Error> {
         let spec = &job.spec;
-        let (nodes_here, node_rank, rendezvous) = match &job.nodes {
-            Nodes::All => (spec.policy.max_nodes, Some(0), Rendezvous::private(oarlock_os::new_secret()?)),
-            Nodes::One { rendezvous, node_rank } => (1, *node_rank, rendezvous.clone()),
-        };
+        let nodes_here = if matches!(job.nodes, Nodes::All) { spec.policy.max_nodes } else { 1 };
         let ranks = u64::from(nodes_here) * u64::from(spec.ranks_per_node);
         if !(1..=MAX_LOCAL_RANKS.into()).contains(&ranks) {
             return Err(Error::Refused(format!(
                 "cannot run {ranks} ranks on one machine; it takes 1 to {MAX_LOCAL_RANKS}"
             )));
+        }
+        if spec.torch.is_none() {
+            return Ok(Vec::new());
         }
         let visible = spec.variable(gpus::VISIBLE);
         let mut devices = gpus::granted(visible.as_deref());
@@ -52,23 +60,29 @@ impl Plan {
             }
             devices.clear();
         }
+        Ok(devices)
+    }
+
+    pub(crate) fn new(job: Job, agents: &Agents, store: Option<&Store>) -> Result<Self, Error> {
+        let (devices, mut spec) = (Self::check(&job)?, job.spec);
+        let (nodes_here, node_rank, rendezvous) = match job.nodes {
+            Nodes::All => (spec.policy.max_nodes, Some(0), Rendezvous::private(oarlock_os::new_secret()?)),
+            Nodes::One { rendezvous, node_rank } => (1, node_rank, rendezvous),
+        };
+        spec.output.terminal = agents.live.terminal.get();
         let first = NodeSpec {
-            job: spec.clone(),
+            job: spec,
             run: oarlock_os::new_run_id()?,
             name: oarlock_os::hostname(),
             node_rank,
             nodes_here,
             rendezvous,
             devices: None,
-            store: None,
-            scratch: scratch.into(),
-            installation: job.installation.clone(),
+            store: store.map(|store| (*store.location).clone()),
+            scratch: agents.scratch.clone(),
+            installation: agents.installation.clone(),
         };
         Ok(Self { first, devices })
-    }
-
-    pub(crate) fn set_terminal(&mut self, terminal: Terminal) {
-        self.first.job.output.terminal = terminal;
     }
 
     /// The machine's name, and the node's number if it has one, since nodes may share a machine.
@@ -80,9 +94,8 @@ impl Plan {
     }
 
     /// The spec for a new agent of node `index`. All but node 0 connect to `port`.
-    pub(crate) fn node(&self, index: u32, port: u16, store: Option<&Store>) -> io::Result<NodeSpec> {
+    pub(crate) fn node(&self, index: u32, port: u16) -> io::Result<NodeSpec> {
         let mut node = self.first.clone();
-        node.store = store.map(|store| store.root().into());
         if index > 0 {
             node.run = oarlock_os::new_run_id()?;
             node.node_rank = Some(index);

@@ -30,10 +30,10 @@ impl Coordinator {
     /// Times are measured from this moment.
     pub fn new(policy: Policy) -> Self {
         Self {
+            attempts: policy.first_attempt,
             policy,
             roster: Roster::default(),
             phase: Phase::Gathering { since: Duration::ZERO, enough_since: None, after: None },
-            attempts: 0,
             retries_used: 0,
             cancelled: None,
         }
@@ -147,7 +147,7 @@ impl Coordinator {
         }
         // Only the first attempt waits for latecomers: a restart goes on with whoever is there.
         let last_call = *enough_since.get_or_insert(now) + self.policy.last_call;
-        if present >= self.policy.max_nodes || self.attempts > 0 || now >= last_call {
+        if present >= self.policy.max_nodes || self.attempts > self.policy.first_attempt || now >= last_call {
             let nodes = self.roster.line_up(self.policy.max_nodes);
             let attempt = Attempt::start(self.attempts, self.retries_used, &nodes, &self.policy, now, out);
             self.attempts += 1;

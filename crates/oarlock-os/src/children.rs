@@ -162,9 +162,12 @@ impl Children {
     }
 }
 
-/// This process's children. Not every kernel has `/proc/self/task/*/children`, and asking to wait
-/// for each process is far cheaper than reading its parent from `/proc`.
+/// This process's children.
 fn list() -> Vec<Pid> {
+    if let Ok(children) = fs::read_to_string("/proc/thread-self/children") {
+        return children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect();
+    }
+    // Not every kernel has that file. Asking to wait for each process is far cheaper than reading its parent.
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     if process::waitid(WaitId::All, peek).is_err() {
         return Vec::new();

@@ -26,3 +26,13 @@ fn installed() -> usize {
 pub fn has_uncounted() -> bool {
     ["/dev/kfd", "/dev/dxg"].iter().any(|device| std::path::Path::new(device).exists())
 }
+
+/// The models of this machine's GPUs, each once.
+pub fn models() -> Vec<String> {
+    let cards = std::fs::read_dir("/proc/driver/nvidia/gpus").into_iter().flatten().flatten();
+    let model = |card: std::fs::DirEntry| {
+        let about = std::fs::read_to_string(card.path().join("information")).ok()?;
+        about.lines().find_map(|line| Some(line.strip_prefix("Model:")?.trim().to_owned()))
+    };
+    cards.filter_map(model).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}

@@ -1,3 +1,4 @@
+use std::sync::LazyLock;
 use std::{fs, io};
 
 use oarlock_types::{ProcessId, RunId};
@@ -14,14 +15,19 @@ pub fn new_secret() -> io::Result<String> {
     Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
 }
 
-pub fn this_process() -> ProcessId {
-    let pid = std::process::id() as i32;
+/// For drivers, agents and commands, none of which forks.
+pub fn this_process() -> &'static ProcessId {
+    static THIS: LazyLock<ProcessId> = LazyLock::new(|| identify(std::process::id() as i32));
+    &THIS
+}
+
+pub fn identify(pid: i32) -> ProcessId {
     ProcessId { space: pid_space(), pid, start_ticks: start_ticks(pid).unwrap_or_default() }
 }
 
-/// False also where it cannot be known, as for a process on another machine.
-pub fn is_dead(process: &ProcessId) -> bool {
-    process.space == pid_space() && start_ticks(process.pid).unwrap_or_default() != process.start_ticks
+/// `None` where it cannot be known, as for a process on another machine.
+pub fn is_alive(process: &ProcessId) -> Option<bool> {
+    (process.space == this_process().space).then(|| start_ticks(process.pid) == Some(process.start_ticks))
 }
 
 fn pid_space() -> String {

@@ -4,13 +4,16 @@ mod children;
 pub mod gpus;
 mod identity;
 mod link;
+pub mod memory;
+mod scratch;
 mod signals;
 
 use std::io;
 
 pub use children::{Child, Children, Exit};
-pub use identity::{hostname, is_dead, name_process, new_run_id, new_secret, this_process};
+pub use identity::{hostname, identify, is_alive, name_process, new_run_id, new_secret, this_process};
 pub use link::{Receiver, Sender, inherit, inherited, link, send_fds, unix_stream};
+pub use scratch::Scratch;
 pub use signals::{send_signal, signals, take_over_from_python};
 
 /// Runs an event loop on this thread. Children must be started from it: they die with it.
@@ -27,6 +30,27 @@ pub async fn sleep_until(deadline: Option<tokio::time::Instant>) {
     match deadline {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,
+    }
+}
+
+/// Runs blocking work off the event loop.
+pub async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
+/// Lets go of standard output and error, so that whoever reads them sees their end.
+pub fn fall_silent() -> io::Result<()> {
+    let nowhere = std::fs::File::options().write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdout(&nowhere)?;
+    Ok(rustix::stdio::dup2_stderr(&nowhere)?)
+}
+
+/// Ends the process with status 0 and no destructor run. What C code has written is flushed.
+pub fn exit_now() -> ! {
+    // SAFETY: a null stream stands for all streams, and `_exit` takes no pointer.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        libc::_exit(0)
     }
 }
 

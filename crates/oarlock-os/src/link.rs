@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
-/// Room for the longest command line that Linux allows, written as JSON numbers.
+/// From another machine. Links within this one have no limit, since a job may take thousands of results.
 const LONGEST_MESSAGE: usize = 32 << 20;
 
 pub struct Receiver<T> {
@@ -27,8 +27,13 @@ pub struct Receiver<T> {
 
 impl<T: DeserializeOwned> Receiver<T> {
     pub fn new(reader: impl AsyncRead + Unpin + 'static) -> Self {
-        let codec = LinesCodec::new_with_max_length(LONGEST_MESSAGE);
-        Self { lines: FramedRead::new(Box::new(reader), codec), message: PhantomData }
+        Self { lines: FramedRead::new(Box::new(reader), LinesCodec::new()), message: PhantomData }
+    }
+
+    /// For a link over the network, before its first message.
+    pub fn bounded(mut self) -> Self {
+        *self.lines.decoder_mut() = LinesCodec::new_with_max_length(LONGEST_MESSAGE);
+        self
     }
 
     /// `None` once the other end is gone or has stopped making sense. Safe to cancel.

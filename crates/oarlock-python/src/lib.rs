@@ -1,24 +1,57 @@
 //! The `oarlock._native` extension: conversions, and no logic.
 
+mod blobs;
+
 #[pyo3::pymodule]
 mod _native {
     use std::ffi::OsString;
     use std::path::PathBuf;
 
+    use oarlock_cli::{Next, config};
     use oarlock_types::Installation;
+    use pyo3::IntoPyObjectExt;
     use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
 
-    /// Runs the `oarlock` command. It takes the process over: its signals and its children.
+    #[pymodule_export]
+    use crate::blobs::{Blobs, Mapping, Placed, hash_parts};
+
+    /// Runs the `oarlock` command, which takes the process over: its signals and its children. Returns the exit
+    /// status, or as JSON a command that is Python's to run.
     #[pyfunction]
-    fn main(py: Python<'_>, args: Vec<OsString>, python: PathBuf, package: PathBuf) -> i32 {
-        py.detach(|| oarlock_cli::main(args, Installation { python, package }))
+    fn main(py: Python<'_>, args: Vec<OsString>, python: PathBuf, package: PathBuf) -> PyResult<Py<PyAny>> {
+        match py.detach(|| oarlock_cli::main(args, Installation { python, package })) {
+            Next::Exit(status) => status.into_py_any(py),
+            Next::Python(command) => command.into_py_any(py),
+        }
     }
 
     #[pyfunction]
     fn parse_duration(text: &str) -> PyResult<f64> {
-        oarlock_types::duration::parse(text)
-            .map(|duration| duration.as_secs_f64())
-            .map_err(PyValueError::new_err)
+        oarlock_types::duration::parse(text).map(|duration| duration.as_secs_f64()).map_err(PyValueError::new_err)
+    }
+
+    #[pyfunction]
+    fn parse_amount(text: &str) -> PyResult<f64> {
+        oarlock_types::size::parse(text).map_err(PyValueError::new_err)
+    }
+
+    #[pyfunction]
+    fn exit_now() {
+        oarlock_os::exit_now()
+    }
+
+    fn as_json(node: Result<config::Node, String>) -> PyResult<String> {
+        Ok(serde_json::to_string(&node.map_err(PyValueError::new_err)?).map_err(std::io::Error::from)?)
+    }
+
+    #[pyfunction]
+    fn read_config(path: PathBuf) -> PyResult<String> {
+        as_json(config::read(&path))
+    }
+
+    #[pyfunction]
+    fn parse_inline(text: &str) -> PyResult<String> {
+        as_json(config::parse_inline(text))
     }
 }

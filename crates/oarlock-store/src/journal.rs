@@ -1,68 +1,126 @@
-//! A job's events, as lines of JSON.
+//! One process's events for one run, as lines of JSON. A thread writes them, so a slow store holds nothing up.
 
-use std::io::{self, ErrorKind};
+use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use oarlock_types::Event;
+use oarlock_types::{Event, split_job_id};
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
-use crate::append::AppendFile;
-use crate::{Error, Result, RunDir};
+use crate::Run;
+use crate::objects::Appender;
+use crate::run::{HEARTBEATS, JOURNALS};
 
 /// So that a job's outcome still fits when its own checkpoints or logs have filled the disk.
 const RESERVE: u64 = 256 << 10;
-
-/// Each journal has one writer. The driver adds the result, or the outcome if the agent died.
-#[derive(Clone, Copy)]
-pub enum Writer {
-    Agent,
-    Driver,
-}
+/// For readers on other machines, who cannot see this process.
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub(crate) time: Timestamp,
+    /// Its id, without the run's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) job: Option<String>,
     #[serde(flatten)]
     pub(crate) event: Event,
 }
 
+type Receipt = oneshot::Sender<io::Result<()>>;
+
+enum Request {
+    Append(Vec<u8>),
+    Store { last: bool, receipt: Receipt },
+}
+
 pub struct Journal {
-    file: AppendFile,
-    unwritten: Vec<u8>,
+    requests: mpsc::Sender<Request>,
 }
 
 impl Journal {
-    /// `None` if the journal is another process's.
-    pub fn claim(dir: &RunDir, writer: Writer) -> io::Result<Option<Self>> {
-        match AppendFile::create(&dir.journal(writer)) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(None),
-            file => {
-                let file = file?;
-                file.reserve(RESERVE);
-                Ok(Some(Self { file, unwritten: Vec::new() }))
+    pub fn open(run: &Run, generation: u32) -> Self {
+        let (requests, queue) = mpsc::channel();
+        let name = crate::unique_name().unwrap_or_default();
+        let writer = Writer { run: run.clone(), name, file: None, unwritten: Vec::new() };
+        std::thread::spawn(move || writer.serve(&queue));
+        let journal = Self { requests };
+        journal.record(None, Event::Opened { writer: oarlock_os::this_process().clone(), generation });
+        journal
+    }
+
+    pub fn record(&self, job: Option<&str>, event: Event) {
+        let job = job.map(|id| split_job_id(id).1.into());
+        if let Ok(mut line) = serde_json::to_vec(&Entry { time: Timestamp::now(), job, event }) {
+            line.push(b'\n');
+            self.requests.send(Request::Append(line)).ok();
+        }
+    }
+
+    /// Answers once others can read all that was recorded.
+    pub fn stored(&self) -> oneshot::Receiver<io::Result<()>> {
+        self.ask(false)
+    }
+
+    /// Answers once all that was recorded is durable. Nothing later is kept.
+    pub fn close(&self) -> oneshot::Receiver<io::Result<()>> {
+        self.ask(true)
+    }
+
+    fn ask(&self, last: bool) -> oneshot::Receiver<io::Result<()>> {
+        let (receipt, answer) = oneshot::channel();
+        self.requests.send(Request::Store { last, receipt }).ok();
+        answer
+    }
+}
+
+struct Writer {
+    run: Run,
+    name: String,
+    file: Option<Box<dyn Appender>>,
+    /// After an error, events wait here for the next try.
+    unwritten: Vec<u8>,
+}
+
+impl Writer {
+    fn serve(mut self, requests: &mpsc::Receiver<Request>) {
+        let (mut write_at, mut beat_at) = (Instant::now(), Instant::now() + HEARTBEAT);
+        loop {
+            let due = if self.unwritten.is_empty() { beat_at } else { write_at.min(beat_at) };
+            match requests.recv_timeout(due.saturating_duration_since(Instant::now())) {
+                Ok(Request::Append(line)) => self.unwritten.extend(line),
+                Ok(Request::Store { last: false, receipt }) => _ = receipt.send(self.write().map(drop)),
+                Ok(Request::Store { last: true, receipt }) => return drop(receipt.send(self.finish())),
+                Err(RecvTimeoutError::Disconnected) => return drop(self.finish()),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+            if !self.unwritten.is_empty() && Instant::now() >= write_at {
+                let pause = self.write().map_or(Duration::from_secs(1), |file| file.pause().min(Duration::from_secs(1)));
+                write_at = Instant::now() + pause;
+            }
+            if Instant::now() >= beat_at {
+                self.run.objects().put(&self.run.key(&format!("{HEARTBEATS}/{}", self.name)), b"").ok();
+                beat_at = Instant::now() + HEARTBEAT;
             }
         }
     }
 
-    /// After an error the event is kept, and goes out with the next one.
-    pub fn append(&mut self, time: Timestamp, event: Event) -> io::Result<()> {
-        let is_last = matches!(event, Event::Ended { .. } | Event::Returned { .. });
-        serde_json::to_writer(&mut self.unwritten, &Entry { time, event })?;
-        self.unwritten.push(b'\n');
-        self.file.append(&self.unwritten)?;
+    fn write(&mut self) -> io::Result<&mut Box<dyn Appender>> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => {
+                let file = none.insert(self.run.objects().append_to(&self.run.key(&format!("{JOURNALS}/{}", self.name)))?);
+                file.reserve(RESERVE);
+                file
+            }
+        };
+        file.append(&self.unwritten)?;
         self.unwritten.clear();
-        if is_last { self.file.finish() } else { Ok(()) }
+        Ok(file)
     }
-}
 
-/// A last line without its newline is still being written, or never will be, and is left out.
-pub(crate) fn read(dir: &RunDir, writer: Writer) -> Result<Vec<Entry>> {
-    let path = dir.journal(writer);
-    let bytes = match fs_err::read(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        bytes => bytes?,
-    };
-    let lines = bytes.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
-    let damaged = |number| Error::Damaged { path: path.clone(), place: format!("line {number}") };
-    (1..).zip(lines).map(|(number, line)| serde_json::from_slice(line).map_err(|_| damaged(number))).collect()
+    fn finish(&mut self) -> io::Result<()> {
+        self.write()?.finish()
+    }
 }

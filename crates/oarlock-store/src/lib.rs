@@ -1,36 +1,60 @@
-//! Runs, their journals and their logs, in a directory. `docs/store.md` gives the format.
+//! Runs, values and the cache, in a directory or on S3. `docs/store.md` gives the format.
+//!
+//! Every call here blocks. Only a store on S3 starts an async runtime, and `Blobs`, which users'
+//! own processes call, never does.
 
-mod append;
+mod blobs;
+mod cache;
+mod export;
+mod gc;
 mod journal;
-mod layout;
+mod location;
 mod logs;
+mod objects;
+mod run;
 mod store;
+pub mod uses;
+mod values;
 mod view;
 
 use std::path::PathBuf;
 
-pub use journal::{Journal, Writer};
-pub use layout::RunDir;
+use oarlock_types::Place;
+
+pub use blobs::{Blobs, Hash, Owner, Placed, Tree};
+pub use cache::{CacheEntry, CacheKey};
+pub use gc::{Collected, Collection};
+pub use journal::Journal;
+pub use location::locate;
 pub use logs::{Chunk, ChunkReader, LogReader, LogWriter};
-pub use store::{Location, Store};
-pub use view::{AttemptView, JobView, RunView, Status};
+pub use objects::Progress;
+pub use run::{Cancellations, Run};
+pub use store::Store;
+pub use view::{AttemptView, JobView, RunReader, RunSummary, RunView, Status, Take};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Io(#[from] std::io::Error),
-    #[error("the store {} has format {found}, and this Oarlock reads format {}; upgrade Oarlock", .root.display(), store::FORMAT)]
-    Format { root: PathBuf, found: String },
-    #[error("{} names a URL, and the store must be a directory", oarlock_types::variables::STORE)]
-    NotADirectory,
+    #[error("the store {place} has format {found}, and this Oarlock reads format {}; upgrade Oarlock", store::FORMAT)]
+    Format { place: Place, found: String },
+    #[error("{0}")]
+    Settings(String),
     #[error("the store {} belongs to another user; set {} to use it, or another", .0.display(), oarlock_types::variables::STORE)]
     ForeignOwner(PathBuf),
-    #[error("{} is damaged at {place}", .path.display())]
-    Damaged { path: PathBuf, place: String },
-    #[error("no run matches {query:?} in {}", .root.display())]
-    NoSuchRun { query: String, root: PathBuf },
-    #[error("{query:?} matches several runs: {}", .ids.join(", "))]
+    #[error("{file} is damaged at {place}")]
+    Damaged { file: String, place: String },
+    #[error("no run matches {query:?} in {place}")]
+    NoSuchRun { query: String, place: Place },
+    #[error("run {run} has no job that matches {query:?}")]
+    NoSuchJob { query: String, run: String },
+    #[error("{query:?} matches several: {}", .ids.join(", "))]
     Ambiguous { query: String, ids: Vec<String> },
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+/// A name that no other writer picks.
+fn unique_name() -> std::io::Result<String> {
+    Ok(format!("{:016x}", getrandom::u64()?))
+}

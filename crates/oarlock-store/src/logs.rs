@@ -1,26 +1,42 @@
-//! One log file for each agent, holding the chunks of all its ranks.
+//! One log for each node of a job, holding the chunks of all its ranks.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashSet};
-use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::time::Duration;
 
-use oarlock_types::ChunkHeader;
+use oarlock_types::{ChunkHeader, split_job_id};
 
-use crate::append::AppendFile;
-use crate::{Error, Result, RunDir};
+use crate::objects::{Appender, Growing, Objects, side_by_side};
+use crate::run::LOGS;
+use crate::{Error, Result, Run};
 
-pub struct LogWriter(AppendFile);
+/// What all logs together are read ahead by.
+const READ_AHEAD: u64 = 64 << 20;
+
+/// The file is made with the first chunk, since most small jobs print nothing.
+pub struct LogWriter {
+    run: Run,
+    job: String,
+    file: Option<Box<dyn Appender>>,
+}
 
 impl LogWriter {
-    /// `name` is unique among the run's agents.
-    pub fn create(dir: &RunDir, name: &str) -> io::Result<Self> {
-        AppendFile::create(&dir.logs().join(format!("{name}.log"))).map(Self)
+    /// `job` is a job's id, or the run's for what its workflow prints.
+    pub fn new(run: &Run, job: &str) -> Self {
+        Self { run: run.clone(), job: split_job_id(job).1.into(), file: None }
     }
 
-    /// Stores all of these encoded chunks, or none.
-    pub fn append(&mut self, chunks: &[u8]) -> io::Result<()> {
-        self.0.append(chunks)
+    /// Stores all of these encoded chunks, or none. Returns how long to gather the next ones.
+    pub fn append(&mut self, chunks: &[u8]) -> io::Result<Duration> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => {
+                let name = format!("{LOGS}/{}-{}", self.job, crate::unique_name()?);
+                none.insert(self.run.objects().append_to(&self.run.key(&name))?)
+            }
+        };
+        file.append(chunks).map(|()| file.pause())
     }
 }
 
@@ -29,7 +45,7 @@ pub struct Chunk {
     pub bytes: Vec<u8>,
 }
 
-/// Decodes chunks from a file or a pipe.
+/// Decodes chunks from a pipe.
 pub struct ChunkReader<R>(BufReader<R>);
 
 impl<R: Read> ChunkReader<R> {
@@ -59,59 +75,84 @@ impl<R: Read> ChunkReader<R> {
     }
 }
 
-struct LogFile {
-    path: PathBuf,
-    chunks: ChunkReader<fs_err::File>,
+/// How far one log has been read.
+#[derive(Default)]
+struct Cursor {
+    /// Of the end of `buffer`.
     offset: u64,
-    next: Option<Chunk>,
+    buffer: Vec<u8>,
+    used: usize,
 }
 
-/// Merges a job's log files by attempt and time. Each rank's chunks keep their order.
+impl Cursor {
+    /// The header of the next chunk, once all of that is in the buffer.
+    fn peek(&mut self, objects: &dyn Objects, file: &Growing, ahead: u64) -> Result<Option<ChunkHeader>> {
+        loop {
+            let rest = &self.buffer[self.used..];
+            if let Some((header, body)) = rest.split_first_chunk() {
+                let place = || format!("byte {}", self.offset - rest.len() as u64);
+                let header = ChunkHeader::decode(header).ok_or_else(|| Error::Damaged { file: file.key.clone(), place: place() })?;
+                if body.len() >= header.len as usize {
+                    return Ok(Some(header));
+                }
+            }
+            let more = file.read(objects, self.offset, ahead)?;
+            self.offset += more.len() as u64;
+            (self.buffer, self.used) = ([rest, &more].concat(), 0);
+            if more.is_empty() {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn take(&mut self, header: ChunkHeader) -> Chunk {
+        let start = self.used + ChunkHeader::SIZE;
+        self.used = start + header.len as usize;
+        Chunk { header, bytes: self.buffer[start..self.used].into() }
+    }
+}
+
+/// Merges a run's logs by time, or one job's by attempt and time. Each rank's chunks keep their order.
 pub struct LogReader {
-    dir: PathBuf,
-    files: Vec<LogFile>,
-    order: BinaryHeap<Reverse<(u32, i64, usize)>>,
+    run: Run,
+    only: Option<String>,
+    cursors: BTreeMap<String, Cursor>,
 }
 
 impl LogReader {
-    pub fn new(dir: &RunDir) -> Self {
-        Self { dir: dir.logs(), files: Vec::new(), order: BinaryHeap::new() }
+    pub fn new(run: &Run, job: Option<&str>) -> Self {
+        Self { run: run.clone(), only: job.map(|id| split_job_id(id).1.into()), cursors: BTreeMap::new() }
     }
 
-    /// Passes on every chunk that was stored since the last call.
-    pub fn read_new(&mut self, mut each: impl FnMut(Chunk) -> io::Result<()>) -> Result<()> {
-        let known: HashSet<_> = self.files.iter().map(|file| file.path.clone()).collect();
-        for path in crate::store::list(&self.dir)?.into_iter().filter(|path| !known.contains(path)) {
-            let chunks = ChunkReader::new(fs_err::File::open(&path)?);
-            self.files.push(LogFile { path, chunks, offset: 0, next: None });
+    /// Passes on every chunk that was stored since the last call, with its job's id less the run's.
+    pub fn read_new(&mut self, mut each: impl FnMut(&str, Chunk) -> io::Result<()>) -> Result<()> {
+        let objects = self.run.objects();
+        let mut files: Vec<_> = Growing::list(objects, &self.run.key(LOGS))?.into_iter().collect();
+        files.retain(|(name, _)| self.only.as_ref().is_none_or(|only| only == split_job_id(name).0));
+        let ahead = (READ_AHEAD / files.len().max(1) as u64).clamp(16 << 10, 4 << 20);
+        let first_bytes = side_by_side(objects.width(), &files, |(name, file)| {
+            if self.cursors.contains_key(name) { Ok(Vec::new()) } else { file.read(objects, 0, ahead) }
+        });
+        let mut cursors = Vec::new();
+        for ((name, _), buffer) in files.iter().zip(first_bytes) {
+            let buffer = buffer?;
+            cursors.push(self.cursors.remove(name).unwrap_or(Cursor { offset: buffer.len() as u64, buffer, used: 0 }));
         }
-        for index in 0..self.files.len() {
-            self.refill(index)?;
-        }
-        while let Some(Reverse((_, _, index))) = self.order.pop() {
-            self.files[index].next.take().map_or(Ok(()), &mut each)?;
-            self.refill(index)?;
-        }
-        Ok(())
-    }
 
-    fn refill(&mut self, index: usize) -> Result<()> {
-        let file = &mut self.files[index];
-        match file.chunks.read() {
-            Ok(Some(chunk)) => {
-                file.offset += (ChunkHeader::SIZE + chunk.bytes.len()) as u64;
-                self.order.push(Reverse((chunk.header.source.attempt, chunk.header.micros, index)));
-                file.next = Some(chunk);
+        let (mut order, mut headers) = (BinaryHeap::new(), vec![None; files.len()]);
+        let mut unread: Vec<_> = (0..files.len()).collect();
+        loop {
+            for index in unread.drain(..) {
+                headers[index] = cursors[index].peek(objects, &files[index].1, ahead)?;
+                let attempt = |header: ChunkHeader| self.only.as_ref().map(|_| header.source.attempt);
+                order.extend(headers[index].map(|header| Reverse((attempt(header), header.micros, index))));
             }
-            Ok(None) => drop(file.chunks.0.seek(SeekFrom::Start(file.offset))?),
-            Err(error) if error.kind() == ErrorKind::InvalidData => {
-                return Err(Error::Damaged {
-                    path: file.path.clone(),
-                    place: format!("byte {}", file.offset),
-                });
-            }
-            Err(error) => return Err(error.into()),
+            let Some(Reverse((_, _, index))) = order.pop() else { break };
+            let chunk = headers[index].map(|header| cursors[index].take(header));
+            chunk.map_or(Ok(()), |chunk| each(split_job_id(&files[index].0).0, chunk))?;
+            unread.push(index);
         }
+        self.cursors.extend(files.into_iter().map(|(name, _)| name).zip(cursors));
         Ok(())
     }
 }

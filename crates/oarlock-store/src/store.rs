@@ -1,127 +1,120 @@
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::sync::Arc;
 
-use fs_err as fs;
-use oarlock_types::{RunId, variables};
+use oarlock_types::{Location, Place, RunId, split_job_id};
 
-use crate::{Error, Result, RunDir};
+use crate::location::is_ours;
+use crate::objects::{Bucket, Directory, Objects, side_by_side};
+use crate::run::RUNS;
+use crate::{Blobs, Error, Progress, Result, Run, RunSummary};
 
 pub(crate) const FORMAT: &str = "1";
-const DEFAULT_NAME: &str = ".oarlock";
-const PROJECT_MARKERS: [&str; 4] = [DEFAULT_NAME, "oarlock.toml", "pyproject.toml", ".git"];
 
-/// Where the store is, whether or not it exists.
-pub struct Location {
-    pub root: PathBuf,
-    /// The user named it.
-    pub chosen: bool,
-}
-
-impl Location {
-    /// `OARLOCK_STORE`, or `.oarlock` at the root of the project around the working directory.
-    pub fn find() -> Result<Self> {
-        if let Some(root) = std::env::var_os(variables::STORE).filter(|root| !root.is_empty()) {
-            if root.to_string_lossy().contains("://") {
-                return Err(Error::NotADirectory);
-            }
-            return Ok(Self { root: std::path::absolute(root)?, chosen: true });
-        }
-        let here = std::env::current_dir()?;
-        // Another user's marker, in /tmp say, must not draw our runs into their directory.
-        let is_root = |dir: &&Path| PROJECT_MARKERS.iter().any(|marker| is_ours(&dir.join(marker)));
-        let root = here.ancestors().find(is_root).unwrap_or(&here).join(DEFAULT_NAME);
-        Ok(Self { root, chosen: false })
-    }
-}
-
-fn is_ours(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Store {
-    root: PathBuf,
+    pub location: Arc<Location>,
+    pub blobs: Arc<Blobs>,
+    pub progress: Arc<Progress>,
+    pub(crate) objects: Arc<dyn Objects>,
+    pub(crate) bucket: Option<Arc<Bucket>>,
 }
 
 impl Store {
-    /// For reading. A store that does not exist has no runs.
-    pub fn open(root: &Path) -> Result<Self> {
-        match fs::read_to_string(root.join("format")) {
-            Ok(found) if found.trim() != FORMAT => {
-                Err(Error::Format { root: root.into(), found: found.trim().into() })
+    /// For a store that another process has opened before. It asks nothing of the store.
+    pub fn attach(location: Location) -> io::Result<Self> {
+        Self::connect(location, false)
+    }
+
+    fn connect(location: Location, impatient: bool) -> io::Result<Self> {
+        let progress = Arc::<Progress>::default();
+        let bucket = match &location.place {
+            Place::Directory(_) => None,
+            Place::S3 { bucket, prefix } => Some(Arc::new(Bucket::open(bucket, prefix, progress.clone(), impatient)?)),
+        };
+        let objects: Arc<dyn Objects> = match &bucket {
+            Some(bucket) => bucket.clone(),
+            None => Arc::new(Directory(location.local.clone())),
+        };
+        Ok(Self { blobs: Arc::new(Blobs::new(&location.local)), location: Arc::new(location), progress, objects, bucket })
+    }
+
+    /// Whether the store exists.
+    fn check_format(location: &Location) -> Result<bool> {
+        let found = Self::connect(location.clone(), true)?.objects.get("format")?;
+        match found.as_deref().map(String::from_utf8_lossy) {
+            Some(found) if found.trim() != FORMAT => {
+                Err(Error::Format { place: location.place.clone(), found: found.trim().into() })
             }
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(Self { root: root.into() }),
+            found => Ok(found.is_some()),
         }
     }
 
-    pub fn create(location: &Location) -> Result<Self> {
-        let root = &location.root;
-        if !location.chosen && root.exists() && !is_ours(root) {
-            return Err(Error::ForeignOwner(root.clone()));
+    /// For reading. A store that does not exist has no runs.
+    pub fn open(location: Location) -> Result<Self> {
+        Self::check_format(&location)?;
+        Ok(Self::attach(location)?)
+    }
+
+    pub fn create(location: Location) -> Result<Self> {
+        let root = location.local.clone();
+        if !location.chosen && root.exists() && !is_ours(&root) {
+            return Err(Error::ForeignOwner(root));
         }
-        let store = Self::open(root)?;
-        let is_new = !root.exists();
-        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(store.runs_dir()).map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot create {}: {error}", root.display()))
-        })?;
-        if is_new || !location.chosen {
-            store.put_once(".gitignore", "*\n")?;
+        let (exists, is_new) = (Self::check_format(&location)?, !root.exists());
+        let cannot = |error: io::Error| io::Error::new(error.kind(), format!("cannot create {}: {error}", root.display()));
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&root).map_err(cannot)?;
+        let store = Self::attach(location)?;
+        if !exists {
+            if store.bucket.is_none() && (is_new || !store.location.chosen) {
+                store.objects.create(".gitignore", b"*\n")?;
+            }
+            store.objects.create("format", format!("{FORMAT}\n").as_bytes())?;
         }
-        store.put_once("format", &format!("{FORMAT}\n"))?;
         Ok(store)
     }
 
-    /// Others that create the store at the same moment see the whole file or none.
-    fn put_once(&self, name: &str, text: &str) -> io::Result<()> {
-        if !self.root.join(name).exists() {
-            let mut file = tempfile::NamedTempFile::new_in(&self.root)?;
-            file.write_all(text.as_bytes())?;
-            file.as_file().sync_data()?;
-            file.persist(self.root.join(name))?;
-        }
-        Ok(())
+    pub fn is_remote(&self) -> bool {
+        self.bucket.is_some()
     }
 
-    pub fn root(&self) -> &Path {
-        &self.root
+    /// How often to look for what other processes have written.
+    pub fn poll_interval(&self) -> std::time::Duration {
+        std::time::Duration::from_millis(if self.is_remote() { 1000 } else { 250 })
     }
 
-    fn runs_dir(&self) -> PathBuf {
-        self.root.join("runs")
+    /// Whether anything can be recorded here.
+    pub fn check_writable(&self) -> io::Result<()> {
+        self.blobs.directory.begin().map(drop)
     }
 
-    pub fn run(&self, run: RunId) -> RunDir {
-        RunDir::new(&self.runs_dir(), run)
+    pub fn run(&self, id: RunId) -> Run {
+        Run::new(self.clone(), id)
     }
 
     /// Newest first.
-    pub fn runs(&self) -> Result<Vec<RunDir>> {
-        let mut runs: Vec<_> = list(&self.runs_dir())?.into_iter().filter_map(RunDir::parse).collect();
-        runs.sort_by(|a, b| b.run.cmp(&a.run));
-        Ok(runs)
+    pub fn runs(&self) -> Result<Vec<RunId>> {
+        let mut names = self.objects.directories(RUNS)?;
+        names.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(names.iter().filter_map(|name| Run::parse_name(name)).collect())
+    }
+
+    pub fn summaries(&self, runs: &[RunId]) -> Vec<Result<RunSummary>> {
+        side_by_side(self.objects.width(), runs, |id| self.run(id.clone()).summary())
     }
 
     /// `query` is a run's or a job's id, the start of one, or `last`.
-    pub fn find(&self, query: &str) -> Result<RunDir> {
+    pub fn find(&self, query: &str) -> Result<Run> {
         let mut runs = self.runs()?;
-        match query {
+        match split_job_id(query).0 {
             "last" => runs.truncate(1),
-            _ => runs.retain(|dir| !query.is_empty() && dir.run.job_id(0).starts_with(query)),
+            start => runs.retain(|run| !start.is_empty() && run.id.starts_with(start)),
         }
         if runs.len() > 1 {
-            let ids = runs.into_iter().take(8).map(|dir| dir.run.id).collect();
+            let ids = runs.into_iter().take(8).map(|run| run.id).collect();
             return Err(Error::Ambiguous { query: query.into(), ids });
         }
-        runs.pop().ok_or_else(|| Error::NoSuchRun { query: query.into(), root: self.root.clone() })
-    }
-}
-
-/// A directory that does not exist is empty.
-pub(crate) fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(dir) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+        let missing = || Error::NoSuchRun { query: query.into(), place: self.location.place.clone() };
+        Ok(self.run(runs.pop().ok_or_else(missing)?))
     }
 }

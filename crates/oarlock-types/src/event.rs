@@ -1,9 +1,11 @@
-//! What a job's journal holds.
+//! What a run's journals hold.
+
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Signal};
+use crate::{Failure, Signal, Uses, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RunId {
@@ -12,18 +14,58 @@ pub struct RunId {
 }
 
 impl RunId {
-    pub fn job_id(&self, index: u32) -> String {
-        format!("{}-{index}", self.id)
+    /// The only job of a launched script.
+    pub fn script_job(&self) -> String {
+        format!("{}-0", self.id)
     }
+}
+
+/// A job's id is its run's, a hyphen, and its own part.
+pub fn split_job_id(id: &str) -> (&str, &str) {
+    id.split_once('-').unwrap_or((id, ""))
+}
+
+/// As much of a job's id as people need to type.
+pub fn short_job_id(id: &str) -> &str {
+    id.get(..split_job_id(id).0.len() + 9).unwrap_or(id)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    Submitted {
+    /// A journal's first line. A run's generation is 0, and one more with each resume.
+    Opened {
+        writer: ProcessId,
+        generation: u32,
+    },
+    /// This agent has lost its driver, and takes no further job.
+    Orphaned,
+
+    Began(Box<Beginning>),
+    /// The workflow's function has ended.
+    Finished(Conclusion),
+
+    Called {
         task: String,
         retries: u32,
-        writer: ProcessId,
+        parent: Option<String>,
+        inputs: Option<Value>,
+        /// The jobs whose results are among its inputs.
+        after: Vec<String>,
+    },
+    /// Why no stored result would do.
+    Missed {
+        reasons: Vec<String>,
+    },
+    /// The result is that of `from`: another job through the cache, or this one before a resume.
+    Reused {
+        key: String,
+        from: String,
+    },
+    /// This journal's agent runs the job.
+    Taken {
+        key: String,
+        holds: Holding,
     },
     AttemptStarted {
         attempt: u32,
@@ -40,13 +82,63 @@ pub enum Event {
         failure: Option<Failure>,
         again: bool,
     },
+    /// The result, or the exception if the job is about to end as failed.
+    Produced {
+        value: Option<Value>,
+        uses: Uses,
+    },
     Ended {
         outcome: Outcome,
     },
-    /// A task's result as JSON text, if it is small and plain data.
-    Returned {
-        value: String,
-    },
+    /// The job that submitted this one has seen it fail.
+    Handled,
+    Deleted,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Beginning {
+    pub name: String,
+    pub experiment: Option<String>,
+    /// `None` for a launched script.
+    pub origin: Option<Origin>,
+    pub inputs: Option<Value>,
+    /// The process that runs the workflow's function, while the run depends on it.
+    pub caller: Option<ProcessId>,
+    /// The run is one job, and has that job's outcome.
+    pub is_job: bool,
+}
+
+/// A job's share of its machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub millicpus: u64,
+    pub memory: u64,
+    pub gpus: Vec<String>,
+}
+
+/// How `oarlock resume` calls the function again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub directory: PathBuf,
+    pub path: Vec<PathBuf>,
+    pub module: String,
+    /// The script, if `module` is `__main__`.
+    pub file: Option<PathBuf>,
+    pub package: Option<String>,
+    /// `None` if the function cannot be found by name.
+    pub name: Option<String>,
+    /// The inputs that were given by position.
+    pub positional: Vec<String>,
+    pub is_map: bool,
+    pub no_cache: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "snake_case")]
+pub enum Conclusion {
+    Succeeded { result: Option<Value> },
+    Failed { error: String },
+    Cancelled,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +157,12 @@ pub enum Outcome {
     Cancelled {
         signal: Signal,
     },
+}
+
+impl Outcome {
+    /// Of a job that had no attempt of its own.
+    pub const REUSED: Self = Self::Succeeded { attempt: 0, result_rank: None };
+    pub const CANCELLED: Self = Self::Cancelled { signal: Signal::TERM };
 }
 
 /// How one node's ranks came to be.

@@ -4,19 +4,24 @@ pub mod duration;
 mod event;
 mod failure;
 pub mod lines;
+mod location;
 mod output;
 mod report;
 mod signal;
+pub mod size;
 mod spec;
+mod value;
 pub mod variables;
 mod wire;
 
 pub use event::*;
 pub use failure::*;
+pub use location::*;
 pub use output::*;
 pub use report::*;
 pub use signal::*;
 pub use spec::*;
+pub use value::*;
 pub use wire::*;
 
 /// `1 rank`, `2 ranks`.

@@ -24,6 +24,10 @@ pub struct Source {
     pub stream: Stream,
 }
 
+impl Source {
+    pub const FIRST: Self = Self { attempt: 0, rank: 0, stream: Stream::Stdout };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChunkKind {
     /// Bytes as the rank wrote them.
@@ -34,6 +38,8 @@ pub enum ChunkKind {
     Note = 2,
     /// The prefix that the user asked for on this stream's lines.
     Label = 3,
+    /// The job has nothing more to show.
+    Done = 4,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +55,7 @@ impl ChunkHeader {
     pub const SIZE: usize = 22;
     pub const MAX_LEN: u32 = 16 << 20;
 
-    pub fn encode(&self, out: &mut Vec<u8>) {
+    fn encode(&self, out: &mut Vec<u8>) {
         out.extend(self.micros.to_le_bytes());
         out.extend(self.source.attempt.to_le_bytes());
         out.extend(self.source.rank.to_le_bytes());
@@ -57,10 +63,16 @@ impl ChunkHeader {
         out.extend([self.source.stream as u8, self.kind as u8]);
     }
 
+    /// Appends a whole chunk, stamped with the present time.
+    pub fn push(source: Source, kind: ChunkKind, bytes: &[u8], out: &mut Vec<u8>) {
+        Self { micros: jiff::Timestamp::now().as_microsecond(), source, kind, len: bytes.len() as u32 }.encode(out);
+        out.extend_from_slice(bytes);
+    }
+
     /// `None` if the bytes are no header.
     pub fn decode(bytes: &[u8; Self::SIZE]) -> Option<Self> {
         let word = |at: usize| bytes[at..].first_chunk().copied().map(u32::from_le_bytes);
-        let kinds = [ChunkKind::Data, ChunkKind::End, ChunkKind::Note, ChunkKind::Label];
+        let kinds = [ChunkKind::Data, ChunkKind::End, ChunkKind::Note, ChunkKind::Label, ChunkKind::Done];
         Some(Self {
             micros: i64::from_le_bytes(*bytes.first_chunk()?),
             source: Source {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Failure, RankSet, counted};
+use crate::{Failure, RankSet, counted, short_job_id, split_job_id};
 
 pub struct FailureReport<'a> {
     pub task: &'a str,
@@ -10,7 +10,8 @@ pub struct FailureReport<'a> {
     pub attempt: Option<u32>,
     pub retries: u32,
     /// `None` if the run was not recorded.
-    pub run: Option<&'a str>,
+    pub job: Option<&'a str>,
+    pub resumable: bool,
 }
 
 impl fmt::Display for FailureReport<'_> {
@@ -32,9 +33,16 @@ impl fmt::Display for FailureReport<'_> {
         others(&failure.also_failed, "then failed too", "then failed too");
         others(&failure.consequences, "lost its connection as a result", "lost their connection as a result");
         others(&failure.stopped, "was stopped as a result", "were stopped as a result");
-        if let Some(run) = self.run.filter(|_| self.attempt.is_some()) {
-            let rank = failure.rank.map(|rank| format!(" --rank {rank}")).unwrap_or_default();
-            footer.push(format!("logs: oarlock logs {run}{rank}"));
+        if let Some(job) = self.job {
+            let (run, own) = split_job_id(job);
+            if self.attempt.is_some() {
+                let rank = failure.rank.map(|rank| format!(" --rank {rank}")).unwrap_or_default();
+                let (gap, id) = if own == "0" { ("", run) } else { (if self.resumable { "  " } else { "" }, short_job_id(job)) };
+                footer.push(format!("logs: {gap}oarlock logs {id}{rank}"));
+            }
+            if self.resumable {
+                footer.push(format!("resume: oarlock resume {run}"));
+            }
         }
 
         for block in [failure.detail.trim_end(), &footer.join("\n")] {

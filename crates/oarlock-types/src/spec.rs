@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{RunId, Signal, Stream};
+use crate::{Holding, Location, Parts, RunId, Signal, Stream};
 
 pub const MAX_NODES: u32 = 16_384;
 /// The most ranks that one machine runs, over all its nodes.
@@ -28,6 +28,10 @@ pub struct JobSpec {
 }
 
 impl JobSpec {
+    pub fn call(&self) -> Option<&Call> {
+        if let Program::Task(call) = &self.program { Some(call) } else { None }
+    }
+
     /// A variable as ranks inherit it.
     pub fn variable(&self, name: &str) -> Option<String> {
         self.env.get(name).cloned().or_else(|| std::env::var(name).ok())
@@ -40,6 +44,8 @@ pub struct Policy {
     pub min_nodes: u32,
     pub max_nodes: u32,
     pub retries: u32,
+    /// Above 0 when a resumed run takes a job up again.
+    pub first_attempt: u32,
     /// For each attempt.
     pub timeout: Option<Duration>,
     /// From the signal that asks a rank to stop until it is killed.
@@ -56,6 +62,7 @@ impl Policy {
             min_nodes: nodes,
             max_nodes: nodes,
             retries: 0,
+            first_attempt: 0,
             timeout: None,
             grace: Duration::from_secs(30),
             join_timeout: Duration::from_secs(600),
@@ -74,13 +81,45 @@ pub enum Program {
         name: String,
         args: Vec<OsString>,
     },
-    /// A pickled call, which lies in the job's scratch directory.
-    Task,
+    Task(Box<Call>),
     /// Anything that is not run by Oarlock's own Python.
     Command {
         program: OsString,
         args: Vec<OsString>,
     },
+}
+
+/// One call of a task.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub run: RunId,
+    pub generation: u32,
+    pub job: String,
+    /// The digest of all that the result is known to depend on.
+    pub key: String,
+    /// What went into `key`, if the result is to be cached.
+    pub cache: Option<Parts>,
+    pub holds: Holding,
+    /// The job stops if its driver dies.
+    pub tethered: bool,
+    pub setting: Setting,
+    /// The file with the pickled task. Its name changes with its content.
+    pub code: PathBuf,
+    /// JSON for the ranks: the inputs, and where things are.
+    pub brief: String,
+}
+
+/// What ranks take over from the process that submitted their job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    pub directory: PathBuf,
+    /// Its `sys.path`.
+    pub path: Vec<PathBuf>,
+    /// The variables that it has removed since its driver started.
+    pub unset: Vec<String>,
+    /// Changes when a library is installed on `path`.
+    #[serde(default)]
+    pub libraries: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -107,6 +146,8 @@ pub struct OutputSpec {
     pub redirects: StreamChoice,
     pub tee: StreamChoice,
     pub prefix_template: Option<String>,
+    /// For a task's shown lines, with `${rank}` in it.
+    pub label: Option<String>,
     pub log_dir: Option<PathBuf>,
     /// For each stream, the words that copy a line to its filtered file.
     pub duplicate_filters: [Vec<String>; 2],
@@ -139,7 +180,7 @@ impl StreamChoice {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeSpec {
     pub job: JobSpec,
-    /// Unique to this agent, and the run's id if it coordinates.
+    /// Unique to this node of this job, and the run's id if it coordinates a script.
     pub run: RunId,
     pub name: String,
     /// Its place among the nodes, if that is fixed.
@@ -149,7 +190,8 @@ pub struct NodeSpec {
     pub rendezvous: Rendezvous,
     /// This node's part of a machine's GPUs, as `CUDA_VISIBLE_DEVICES`.
     pub devices: Option<String>,
-    pub store: Option<PathBuf>,
+    pub store: Option<Location>,
+    /// The driver's private directory.
     pub scratch: PathBuf,
     pub installation: Installation,
 }
@@ -179,17 +221,4 @@ impl Rendezvous {
 pub struct Installation {
     pub python: PathBuf,
     pub package: PathBuf,
-}
-
-/// The files in a job's scratch directory through which a task's values pass.
-pub mod task_files {
-    pub const CALL: &str = "call";
-
-    pub fn result(attempt: u32, rank: u32) -> String {
-        format!("result-{attempt}-{rank}")
-    }
-
-    pub fn exception(attempt: u32, rank: u32) -> String {
-        format!("exception-{attempt}-{rank}")
-    }
 }

@@ -1,9 +1,12 @@
 //! Oarlock's own environment variables. `docs/reference.md` describes them.
 
 pub const STORE: &str = "OARLOCK_STORE";
+pub const ON: &str = "OARLOCK_ON";
 pub const SHOW_RANKS: &str = "OARLOCK_SHOW_RANKS";
 pub const SECRET: &str = "OARLOCK_SECRET";
 /// Set in ranks: what `oarlock.context()` returns, as JSON.
 pub const CONTEXT: &str = "OARLOCK_CONTEXT";
 /// Tells a starting interpreter how to reach its agent. Gone before user code runs.
 pub const BOOT: &str = "OARLOCK_BOOT";
+/// Tells a detached launcher to print its run's id and let go of the terminal. Gone before any rank starts.
+pub const DETACHED: &str = "OARLOCK_DETACHED";

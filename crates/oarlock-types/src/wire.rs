@@ -1,10 +1,10 @@
-//! Messages between the driver, agents and the coordinator. None of them names a command to run.
+//! Messages between the driver, agents and the coordinator. None between agents names a command to run.
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Fault, NodeStart, RunId, Signal};
+use crate::{Event, Fault, NodeSpec, NodeStart, Product, RunId, Signal};
 
 /// A node asks for a place in the gang.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,11 @@ pub enum Report {
     Finished {
         rank: u32,
         has_result: bool,
+    },
+    /// Its blobs are in the store. The coordinator's shell keeps it until the job ends.
+    Produced {
+        rank: u32,
+        product: Product,
     },
     /// The node started its ranks wrongly. That is no fault of theirs, and uses no retry.
     StartOver,
@@ -72,8 +77,14 @@ pub struct StoreAddress {
 }
 
 /// From a driver to an agent that it started.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Control {
+    /// An agent runs one node of one job at a time, and keeps its fork servers for the next.
+    Start(Box<NodeSpec>),
+    /// For an idle agent: finish the journal, and answer `Done`.
+    EndRun,
+    /// For an idle agent: exit.
+    Dismiss,
     Stop(Signal),
     /// Whoever submitted the job was killed, so nobody waits for a long goodbye.
     Abandon,
@@ -93,6 +104,10 @@ pub enum Notice {
     Warning(String),
     /// The agent could not take part at all.
     Unable(String),
-    /// Its ranks are gone and its logs are stored. Only live output may be left to pass on.
-    Done,
+    /// Bytes of a result that have gone to S3, and how many there are.
+    Progress(u64, u64),
+    /// Its ranks are gone and its logs are stored. If it `showed` output, that ends with a `Done` chunk.
+    Done {
+        showed: bool,
+    },
 }

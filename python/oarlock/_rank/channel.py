@@ -12,14 +12,14 @@ class Channel:
         os.set_inheritable(fd, False)
         self._fd = fd
         self._owner = os.getpid()
-        self._unread = b""
+        self._unread = bytearray()
         self._fds: list[list[int]] = []
 
     def move_to(self, fd: int) -> None:
         """In a fork, which has a socket of its own."""
         for inherited in self._fd, *(fd for fds in self._fds for fd in fds):
             os.close(inherited)
-        self._fd, self._owner, self._unread, self._fds = fd, os.getpid(), b"", []
+        self._fd, self._owner, self._unread, self._fds = fd, os.getpid(), bytearray(), []
 
     @property
     def is_ours(self) -> bool:
@@ -29,7 +29,8 @@ class Channel:
     def receive(self) -> Any:
         """The next request. Exits if the agent is gone."""
         connection = socket.socket(fileno=self._fd)
-        while b"\n" not in self._unread:
+        data = bytes(self._unread)
+        while b"\n" not in data:
             data, fds, _, _ = socket.recv_fds(connection, 1 << 16, 4)
             if not data:
                 os._exit(0)

@@ -17,7 +17,8 @@ from oarlock._rank.program import Program
 from oarlock._rank.shelf import Shelf
 
 # Set once this process is a rank.
-current: tuple[Channel, Program]
+current: Channel
+brief: str
 
 
 def serve() -> None:
@@ -27,9 +28,13 @@ def serve() -> None:
     else:
         del os.environ["PYTHONPATH"]
     channel = Channel(boot["fd"])
-    program = Program(boot["kind"], boot["scratch"])
+    program = Program(boot["kind"], boot["path"])
+    if program.kind == "task":
+        # Once here, and not in each fork.
+        import oarlock._rank.task  # noqa: F401
+
     report.install(channel)
-    fork.keep_sockets_in(program.scratch)
+    fork.keep_sockets_in(boot["scratch"])
     # What `preload` froze must be collected at the end, or libraries report it as leaked.
     atexit.register(gc.unfreeze)
     shelf = Shelf()
@@ -40,7 +45,7 @@ def serve() -> None:
         request = channel.receive()
         match request["request"]:
             case "predict":
-                steps, reason, reaches = predict(program)
+                steps, reason, reaches = predict(program, request["code"])
                 channel.send(
                     "predicted", steps=[step.to_wire() for step in steps], reason=reason, reaches=reaches
                 )
@@ -54,11 +59,12 @@ def serve() -> None:
                 break
 
     _forget_shadowed(startup_path, importer)
-    sys.path[:] = startup_path
+    if program.kind != "task":
+        sys.path[:] = startup_path
     _become_rank(request, channel.take_fds())
     importer.start(channel, request["reaches"])
-    global current
-    current = channel, program
+    global current, brief
+    current, brief = channel, request["brief"]
 
 
 def _become_rank(request: Any, fds: list[int]) -> None:

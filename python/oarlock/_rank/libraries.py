@@ -89,6 +89,10 @@ def classify(spec: ModuleSpec) -> Origin:
     return _origin_of_directory(os.path.dirname(places[0]))
 
 
+def is_own_directory(directory: str) -> bool:
+    return _origin_of_directory(directory) == "own"
+
+
 @functools.cache
 def _origin_of_directory(directory: str) -> Origin:
     standard = os.path.dirname(os.__file__)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from oarlock._rank import hazards
 from oarlock._rank.libraries import SHAREABLE, origin_of
-from oarlock._rank.program import Program
+from oarlock._rank.program import Program, read_header
 from oarlock._rank.reach import ELSEWHERE, Reach
 from oarlock._rank.step import Changes, Step
 
@@ -52,10 +52,10 @@ class Prediction(NamedTuple):
     reaches: dict[str, Reach]
 
 
-def predict(program: Program) -> Prediction:
+def predict(program: Program, code: str | None) -> Prediction:
     reader = _Reader()
     try:
-        reader.read_program(program)
+        reader.read_program(program, code)
     except RecursionError:
         return Prediction(
             [], "the program's source is too deeply nested to follow", {ELSEWHERE: Reach.EVERYTHING}
@@ -89,9 +89,11 @@ class _Reader:
         self._acted = False
         self._opaque: str | None = None
 
-    def read_program(self, program: Program) -> None:
-        if program.kind == "task":
-            header = program.header()
+    def read_program(self, program: Program, code: str | None) -> None:
+        """`code` is a task's file."""
+        if code is not None:
+            with open(code, "rb") as task:
+                header = read_header(task)
             outline = "".join(f"import {name}\n" for name in header.modules if re.fullmatch(r"[\w.]+", name))
             self._read(Scope("", "the task", ""), (outline + header.first_imports).encode())
             self._read_task_bodies(header.sources)

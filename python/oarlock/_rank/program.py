@@ -1,43 +1,44 @@
 """What this interpreter was started to run."""
 
+import marshal
 import os
-import pickle
 import sys
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 
-class CallHeader(NamedTuple):
-    """What comes before a task's pickled call. Reading it runs none of the user's code."""
+class CodeHeader(NamedTuple):
+    """What comes before a pickled task. Reading it runs none of the user's code."""
 
-    path: list[str]
     argv: list[str]
     main_file: str | None
     modules: list[str]
     first_imports: str
     sources: dict[str, list[str]]
+    # The name of the file beside this one that holds the first-party modules.
+    snapshot: str
+    # For each of those, the names that the job's key covers.
+    reached: dict[str, list[str]]
+    libraries: list[str]
+
+
+def read_header(file: IO[bytes]) -> CodeHeader:
+    return CodeHeader(*marshal.loads(file.read(int.from_bytes(file.read(8), "little"))))
 
 
 class Program:
-    """`kind` is "script", "module" or "task"."""
+    """`kind` is "script", "module" or "task". A task's ranks have the `path` of its caller."""
 
-    def __init__(self, kind: str, scratch: str) -> None:
+    def __init__(self, kind: str, path: list[str] | None) -> None:
         self.kind = kind
-        self.scratch = scratch
-        self.call_file = os.path.join(scratch, "call")
         # The command line is `python -u SCRIPT ...` or `python -u -m MODULE ...`.
         self.target = sys.orig_argv[2 if kind == "script" else 3]
         # The `sys.path` that the program will start with.
         self.path = list(sys.path)
-        if kind == "task":
-            self.path = self.header().path
+        if path is not None:
+            self.path = path
         elif kind == "script" and os.path.isdir(self.target):
             self.path.insert(0, os.path.join(os.getcwd(), self.target))
         elif not sys.flags.safe_path:
             self.path.insert(
                 0, os.path.dirname(os.path.realpath(self.target)) if kind == "script" else os.getcwd()
             )
-
-    def header(self) -> CallHeader:
-        with open(self.call_file, "rb") as file:
-            header: CallHeader = pickle.load(file)
-        return header

@@ -1,82 +1,152 @@
 """Runs a task's function in a rank."""
 
+import atexit
 import contextlib
+import functools
+import gc
+import io
 import json
+import marshal
 import os
 import sys
-from collections.abc import Callable
-from typing import IO
+import threading
+from typing import Any, NoReturn
 
-import cloudpickle
-
-from oarlock._call import MissingResult, dump_exception, read_call
-from oarlock._context import context
-from oarlock._errors import Fatal, IgnoreOutputs
+from oarlock import _client, _inputs, _native, _scope
+from oarlock._code import parcel
+from oarlock._errors import Fatal, IgnoreOutputs, OarlockError
 from oarlock._rank import interpreter
+from oarlock._rank.program import read_header
+from oarlock._rank.sources import Sources
+from oarlock._values import decode, pickling
+from oarlock._values.check import Checker, Mismatch
+from oarlock._values.contents import Contents
+from oarlock._values.storage import Json
 
-_LONGEST_SHOWN_RESULT = 4096
+# Whatever the interpreter had before any job began is no dependency of a job.
+_ALWAYS_THERE = frozenset(name.partition(".")[0] for name in sys.modules) | sys.stdlib_module_names
+
+
+class _Rank:
+    def __init__(self, brief: Json) -> None:
+        self.brief = brief
+        self.place = json.loads(os.environ["OARLOCK_CONTEXT"])
+        self.product: Json = {"value": None, "libraries": [], "modules": {}, "bound_to_run": False}
+        self._file = open(brief["code"], "rb")  # noqa: SIM115
+        self._header = read_header(self._file)
+        directory = os.path.dirname(brief["code"])
+        with open(f"{directory}/{self._header.snapshot}", "rb") as snapshot:
+            files = marshal.loads(snapshot.read())
+        self.sources = Sources(files, [self._header.reached, brief["call"]["reached"]], directory)
+        _client.use(driver := _client.Driver(brief["driver"]))
+        self.scope = _scope.of_rank = _scope.Scope(driver, brief["scope"], files=files)
+        decode.is_in_rank = True
+
+    def call(self) -> None:
+        with self._file:
+            task, hints = parcel.unpack(self._header, self._file)
+        storage, results = self.scope.storage, self.brief["results"]
+        result_of = functools.cache(lambda job: decode.decode(results[job], storage))
+        values = decode.decode(self.brief["inputs"], storage, result_of)
+        try:
+            # The other jobs' results were not there to be checked when this one was submitted.
+            for name, value in values.items() if results else ():
+                if (
+                    value is not None
+                    or getattr(task._signature.parameters.get(name), "default", ...) is not None
+                ):
+                    Checker().check(value, _inputs.hint_of(hints, task._signature, name), name)
+        except Mismatch as mismatch:
+            raise Fatal(f"{task._name}(): {mismatch}") from None
+        args, kwargs = _inputs.Inputs(values, self.brief["call"]["positional"]).arguments()
+        try:
+            result = task.fn(*args, **kwargs)
+        except IgnoreOutputs:
+            pass
+        else:
+            if interpreter.current.is_ours and self._result_may_count():
+                self._keep(result, hints.get("return", Any), task._name)
+        if spoiled := storage.spoiled_file():
+            raise Fatal(
+                f"{task._name}() wrote to {os.path.basename(spoiled)}, an input that other jobs share; copy it first"
+            )
+
+    def _result_may_count(self) -> bool:
+        """Once rank 0 has a result, no other will be asked for."""
+        if self.place["world_size"] == 1:
+            return True
+        mark = f"{os.path.dirname(self.brief['code'])}/{self.place['job_id']}.{self.place['attempt']}"
+        if self.place["rank"] == 0:
+            os.close(os.open(mark, os.O_CREAT))
+        return self.place["rank"] == 0 or not os.path.exists(mark)
+
+    def _keep(self, result: object, hint: Any, name: str) -> None:
+        try:
+            try:
+                Checker().check(result, hint, "its result")
+            except Mismatch as mismatch:
+                raise TypeError(f"{name}(): {mismatch}") from None
+            stored = _inputs.store_result(result, f"{name}()", Contents(self.scope.storage))
+        except (TypeError, ValueError, FileNotFoundError) as error:
+            if self.place["rank"] == 0:
+                # Training again would end the same way.
+                raise Fatal(str(error)) from None
+            # Most likely a lower rank's result is the one that counts.
+            missing = _Missing(f"rank {self.place['rank']}: {error}")
+            stored = _inputs.store_result(missing, name, Contents(self.scope.storage))[0], True
+        self.product["value"], self.product["bound_to_run"] = stored
+
+    def keep_exception(self, error: BaseException) -> None:
+        """In the most complete form that loads again."""
+        for form in pickling.exception_forms(error):
+            with contextlib.suppress(Exception):
+                value, _ = _inputs.store_result(form, "", Contents(self.scope.storage))
+                copy = decode.decode(value, self.scope.storage)
+                if type(copy) is type(error) and (form is not error or str(copy) == str(error)):
+                    self.product["value"] = value
+                    return
+
+    def note_uses(self) -> None:
+        new = sys.modules.keys() - _ALWAYS_THERE - self.sources.packages
+        libraries = {name for name in new if "." not in name and getattr(sys.modules[name], "__spec__", None)}
+        self.product["libraries"] = sorted(
+            (libraries | self.scope.libraries | set(self._header.libraries)) - _ALWAYS_THERE
+        )
+        self.product["modules"] = self.scope.modules | self.sources.unforeseen()
+
+
+class _Missing:
+    """Stands for a result that could not be kept, and raises where it is loaded."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _raise, (OarlockError(self.message),)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def main() -> None:
-    channel, program = interpreter.current
-    place = context()
-
-    def path(kind: str, rank: int = place.rank) -> str:
-        return os.path.join(program.scratch, f"{kind}-{place.attempt}-{rank}")
-
+    if not sys.flags.safe_path:
+        # Python has put the working directory there for `-c`.
+        del sys.path[0]
+    channel, rank = interpreter.current, _Rank(json.loads(interpreter.brief))
     try:
-        with open(program.call_file, "rb") as file:
-            fn, args, kwargs = read_call(file)
-        try:
-            result = fn(*args, **kwargs)
-        except IgnoreOutputs:
-            has_result = False
-        else:
-            # Once rank 0 has a result, no other will be asked for.
-            has_result = place.is_main or not os.path.exists(path("result", 0))
-            if has_result and channel.is_ours:
-                _save_result(result, path("result"), place.rank)
+        rank.call()
     except BaseException as error:
         if not isinstance(error, SystemExit):
-            with contextlib.suppress(OSError):
-                _write(path("exception"), lambda file: file.write(dump_exception(error)))  # noqa: F821
+            rank.product["value"] = None
+            rank.keep_exception(error)
+            channel.send("produced", **rank.product)
         raise
-    channel.send("returned", has_result=has_result)
+    rank.note_uses()
+    channel.send("produced", **rank.product)
+    channel.send("returned", has_result=rank.product["value"] is not None)
     _leave_process_group()
-
-
-def _write(path: str, write: Callable[[IO[bytes]], object]) -> None:
-    with open(path + ".part", "wb") as file:
-        write(file)
-    os.replace(path + ".part", path)
-
-
-def _save_result(result: object, path: str, rank: int) -> None:
-    try:
-        _write(path, lambda file: cloudpickle.dump(result, file))
-    except OSError:
-        raise
-    except Exception as error:
-        problem = f"the task's result, of type {type(result).__name__}, cannot be pickled"
-        if rank == 0:
-            # Training again would end the same way.
-            raise Fatal(problem) from error
-        # Most likely a lower rank's result is the one that counts.
-        missing = MissingResult(f"rank {rank}: {problem}: {error}")
-        _write(path, lambda file: cloudpickle.dump(missing, file))
-    if (text := _small_json(result)) is not None:
-        _write(path + ".json", lambda file: file.write(text.encode()))
-
-
-def _small_json(result: object) -> str | None:
-    """What `oarlock show` prints as the result. Stops early on a large one."""
-    text = ""
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        for piece in json.JSONEncoder(allow_nan=False).iterencode(result):
-            if len(text := text + piece) > _LONGEST_SHOWN_RESULT:
-                return None
-        return text
-    return None
+    _exit(rank.sources)
 
 
 def _leave_process_group() -> None:
@@ -84,3 +154,24 @@ def _leave_process_group() -> None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         distributed.destroy_process_group()
+
+
+def _exit(sources: Sources) -> NoReturn:
+    """Python's own exit, less the taking apart of libraries, which costs a small job most of its time."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit.unregister(gc.unfreeze)
+    atexit._run_exitfuncs()
+    # So that the files that the task left open are flushed, and its objects finalised.
+    for module in sys.modules["__main__"], *sources.modules:
+        sys.modules.pop(module.__name__, None)
+    del module
+    sources.modules.clear()
+    gc.collect()
+    for each in gc.get_objects():
+        if type(each) in (io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper):
+            with contextlib.suppress(Exception):
+                each.flush()
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
+    _native.exit_now()

@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::torch_store::{self, TorchStore};
 use super::{handshake, network};
 use crate::Notices;
+use crate::products::Products;
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(60);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(5);
@@ -34,25 +35,29 @@ struct Host {
     last_id: Cell<u64>,
     torch_store: RefCell<Rc<TorchStore>>,
     address: RefCell<StoreAddress>,
+    products: Rc<RefCell<Products>>,
 }
 
+/// Runs until the other nodes have heard the outcome. `products` gets the last attempt's before anyone does.
 pub(super) fn run(
     spec: &NodeSpec,
     listeners: Vec<TcpListener>,
     port: u16,
     own_node: DuplexStream,
     notices: Notices,
+    products: Rc<RefCell<Products>>,
 ) -> impl Future<Output = ()> + use<> {
     let (inputs, queue) = mpsc::unbounded_channel();
     let served = spec.job.variable(RANK_SERVES_STORE).as_deref() != Some("1");
     let host = Rc::new(Host {
-        run: spec.run.clone(),
+        run: spec.job.call().map_or(&spec.run, |call| &call.run).clone(),
         secret: spec.rendezvous.secret.clone(),
         notices,
         inputs,
         nodes: RefCell::default(),
         last_id: Cell::new(NodeId::HOST.0),
         torch_store: RefCell::default(),
+        products,
         address: RefCell::new(StoreAddress { port, served, coordinator_ip: None }),
     });
     let policy = spec.job.policy.clone();
@@ -95,6 +100,7 @@ impl Host {
             Command::Publish(event) => {
                 if matches!(event, Event::AttemptStarted { .. }) {
                     self.renew_torch_store();
+                    self.products.take();
                 }
                 let order = Order::Record(event);
                 self.nodes.borrow().values().for_each(|node| node.send(&order));
@@ -148,14 +154,18 @@ impl Host {
     }
 
     async fn converse(self: Rc<Self>, node: NodeId, stream: impl AsyncRead + AsyncWrite + 'static) {
-        let (sender, mut receiver) = oarlock_os::link::<RunId, Join>(stream);
+        let (sender, receiver) = oarlock_os::link::<RunId, Join>(stream);
+        let mut receiver = receiver.bounded();
         sender.send(&self.run);
         let Some(join) = receiver.next().await else { return };
         self.nodes.borrow_mut().insert(node, sender.cast());
         self.inputs.send(Input::Joined(node, join)).ok();
         let mut reports = receiver.cast::<Report>();
         while let Some(report) = reports.next().await {
-            self.inputs.send(Input::Reported(node, report)).ok();
+            match report {
+                Report::Produced { rank, product } => self.products.borrow_mut().add(rank, product),
+                report => _ = self.inputs.send(Input::Reported(node, report)),
+            }
         }
         self.nodes.borrow_mut().remove(&node);
         self.inputs.send(Input::Disconnected(node)).ok();

@@ -5,8 +5,10 @@ mod host;
 mod network;
 mod torch_store;
 
+use std::cell::RefCell;
 use std::io;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::time::Duration;
 
 use oarlock_os::{Receiver, Sender};
@@ -18,6 +20,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use self::network::Route;
 use crate::Notices;
+use crate::products::Products;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -46,6 +49,8 @@ pub(crate) struct Meeting {
     pub(crate) route: Route,
     /// Where the coordinator lives here: ends once the other nodes have heard the outcome.
     pub(crate) host: Option<JoinHandle<()>>,
+    /// There too: what the ranks of all nodes returned or raised.
+    pub(crate) products: Rc<RefCell<Products>>,
 }
 
 /// Tries until the deadline, since the coordinator may start late and its name may resolve later.
@@ -85,16 +90,19 @@ async fn coordinate(
     claim: Option<network::Claim>,
     notices: Notices,
 ) -> Result<Meeting, Error> {
-    let (listeners, port, master_addr) = network::listen(&spec.rendezvous).await?;
+    let expects_anyone = spec.job.torch.is_some() || spec.job.policy.max_nodes > 1;
+    let (listeners, port, master_addr) =
+        if expects_anyone { network::listen(&spec.rendezvous).await? } else { Default::default() };
+    let products = Rc::<RefCell<Products>>::default();
     // The host's own node speaks to the coordinator just as the others do.
     let (ours, theirs) = tokio::io::duplex(64 << 10);
-    let hosting = host::run(spec, listeners, port, theirs, notices);
+    let hosting = host::run(spec, listeners, port, theirs, notices, products.clone());
     let host = tokio::task::spawn_local(async move {
         hosting.await;
         drop(claim);
     });
     let route = Route::new(master_addr, None, spec.rendezvous.public).await;
-    Ok(Meeting { host: Some(host), port, ..introduce(spec, ours, route).await? })
+    Ok(Meeting { host: Some(host), port, products, ..introduce(spec, ours, route).await? })
 }
 
 async fn connect(
@@ -129,7 +137,8 @@ async fn introduce(
     stream: impl AsyncRead + AsyncWrite + 'static,
     route: Route,
 ) -> Result<Meeting, Error> {
-    let (sender, mut receiver) = oarlock_os::link::<Join, RunId>(stream);
+    let (sender, receiver) = oarlock_os::link::<Join, RunId>(stream);
+    let mut receiver = receiver.bounded();
     let run = receiver.next().await.ok_or(io::Error::from(io::ErrorKind::ConnectionReset))?;
     // The id becomes the name of a directory here.
     if !run.id.chars().all(|c| c.is_ascii_hexdigit()) {
@@ -150,5 +159,6 @@ async fn introduce(
         orders: receiver.cast(),
         route,
         host: None,
+        products: Rc::default(),
     })
 }

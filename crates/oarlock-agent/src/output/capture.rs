@@ -121,6 +121,8 @@ impl Route {
                 label.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
             })
         });
+        let of_task = || Some(output.label.as_ref()?.replace("${rank}", &source.rank.to_string()));
+        let label = label.or_else(of_task);
         let file = redirected.then_some(Source { rank: local_rank, ..source });
         Self { source, shown: wanted && (teed || !redirected), file, label }
     }
@@ -150,15 +152,16 @@ impl Reader {
         let size = output.spec.job.output.terminal.sizes[route.source.stream as usize];
         let (ours, theirs) = match size.filter(|_| route.shown && route.file.is_none()) {
             // Progress bars and colours depend on finding a terminal, as they would under torchrun.
-            Some(size) => pseudo_terminal(size)?,
+            Some(size) => pseudo_terminal(size, LABEL_WIDTH.max(route.label.as_ref().map_or(0, String::len) as u16))?,
             None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
         rustix::io::ioctl_fionbio(&ours, true)?;
         // Room for a burst that comes during a nap. A terminal has none to set, and a quota may forbid it.
         rustix::pipe::fcntl_setpipe_size(&ours, PIPE_SIZE).ok();
         let reader = Self { fd: ours, output, route, state: RefCell::default() };
-        if let Some(label) = &reader.route.label {
-            reader.pass_on(ChunkKind::Label, label.as_bytes());
+        // A teed stream has its files even if it stays silent.
+        if reader.route.file.is_some() {
+            reader.pass_on_label();
         }
         Ok((reader, theirs))
     }
@@ -184,6 +187,9 @@ impl Reader {
             let count = rustix::io::read(&self.fd, &mut buffer[..])?;
             let bytes = &buffer[..count];
             let state = &mut *self.state.borrow_mut();
+            if count > 0 && state.tail.is_empty() && self.route.file.is_none() {
+                self.pass_on_label();
+            }
             state.tail.drain(..(state.tail.len() + count).saturating_sub(TAIL));
             state.tail.extend(bytes);
             state.redraws.push(bytes, Instant::now(), &mut state.to_store);
@@ -196,15 +202,19 @@ impl Reader {
     }
 
     fn store(&self, bytes: &mut Vec<u8>) {
-        if let Some(store) = self.output.store.get().filter(|_| !bytes.is_empty()) {
-            store.push(self.route.source, ChunkKind::Data, bytes);
+        if !bytes.is_empty() {
+            self.output.store(self.route.source, ChunkKind::Data, bytes);
         }
         bytes.clear();
     }
 
+    fn pass_on_label(&self) {
+        self.route.label.iter().for_each(|label| self.pass_on(ChunkKind::Label, label.as_bytes()));
+    }
+
     fn pass_on(&self, kind: ChunkKind, bytes: &[u8]) {
         if self.route.shown {
-            self.output.live.push(self.route.source, kind, bytes);
+            self.output.show(self.route.source, kind, bytes);
         }
         if let Some((files, source)) = self.output.files.as_ref().zip(self.route.file) {
             files.push(source, kind, bytes);
@@ -216,14 +226,17 @@ impl Reader {
         let state = &mut *self.state.borrow_mut();
         state.redraws.finish(&mut state.to_store);
         self.store(&mut state.to_store);
-        if let Some(store) = self.output.store.get() {
-            store.push(self.route.source, ChunkKind::End, &[]);
+        let has_spoken = !state.tail.is_empty();
+        if has_spoken {
+            self.output.store(self.route.source, ChunkKind::End, &[]);
         }
-        self.pass_on(ChunkKind::End, &[]);
+        if has_spoken || self.route.file.is_some() {
+            self.pass_on(ChunkKind::End, &[]);
+        }
     }
 }
 
-fn pseudo_terminal((rows, columns): (u16, u16)) -> io::Result<(OwnedFd, OwnedFd)> {
+fn pseudo_terminal((rows, columns): (u16, u16), label_width: u16) -> io::Result<(OwnedFd, OwnedFd)> {
     let ours = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     pty::unlockpt(&ours)?;
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -233,7 +246,7 @@ fn pseudo_terminal((rows, columns): (u16, u16)) -> io::Result<(OwnedFd, OwnedFd)
     settings.output_modes.remove(OutputModes::OPOST);
     termios::tcsetattr(&theirs, OptionalActions::Now, &settings)?;
     let size =
-        Winsize { ws_row: rows, ws_col: columns.saturating_sub(LABEL_WIDTH), ws_xpixel: 0, ws_ypixel: 0 };
+        Winsize { ws_row: rows, ws_col: columns.saturating_sub(label_width), ws_xpixel: 0, ws_ypixel: 0 };
     termios::tcsetwinsize(&theirs, size)?;
     Ok((ours, theirs))
 }

@@ -65,7 +65,7 @@ impl LogDir {
                     stream.file.write_all(bytes)?;
                     stream.lines.push(bytes, keep);
                 }
-                ChunkKind::End => {
+                ChunkKind::End | ChunkKind::Done => {
                     stream.lines.finish(keep);
                     self.streams.remove(&header.source);
                 }

@@ -8,74 +8,97 @@ mod log_dir;
 mod redraws;
 mod sink;
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
-use oarlock_store::{LogWriter, RunDir};
-use oarlock_types::NodeSpec;
+use oarlock_store::LogWriter;
+use oarlock_types::{ChunkKind, NodeSpec, Source};
 
 pub(crate) use self::capture::Capture;
 use self::log_dir::LogDir;
 pub(crate) use self::log_dir::rank_dir;
-use self::sink::Sink;
+pub(crate) use self::sink::Sink;
 use crate::Notices;
 
 const LIVE_BACKLOG: usize = 64 << 20;
 const FILE_BACKLOG: usize = 256 << 20;
 
+/// What all of an agent's jobs show goes through this, one job after the other.
+pub(crate) fn to_driver(pipe: OwnedFd) -> Sink {
+    let mut driver = File::from(pipe);
+    Sink::new(LIVE_BACKLOG, "were not shown, since the terminal fell behind", move |chunks| {
+        driver.write_all(chunks).map(|()| Duration::ZERO)
+    })
+}
+
+/// One job's output on this node.
 pub(crate) struct Output {
     spec: Rc<NodeSpec>,
     notices: Notices,
-    live: Sink,
-    store: OnceCell<Sink>,
+    live: Rc<Sink>,
+    showed: Cell<bool>,
+    log: Cell<Option<LogWriter>>,
+    /// Starts with the first byte.
+    store: OnceCell<Option<Sink>>,
     files: Option<Sink>,
 }
 
 impl Output {
-    pub(crate) fn new(spec: Rc<NodeSpec>, driver: OwnedFd, notices: Notices) -> Rc<Self> {
-        let mut driver = File::from(driver);
-        let live = Sink::new(LIVE_BACKLOG, "were not shown, since the terminal fell behind", move |chunks| {
-            driver.write_all(chunks)
-        });
+    pub(crate) fn new(spec: Rc<NodeSpec>, live: Rc<Sink>, notices: Notices) -> Rc<Self> {
         let files = log_dir::of_node(&spec).map(|dir| {
             let mut dir = LogDir::new(dir, spec.job.output.duplicate_filters.clone());
-            let sink = Sink::new(FILE_BACKLOG, "could not be written", move |chunks| dir.write(chunks));
+            let write = move |chunks: &[u8]| dir.write(chunks).map(|()| Duration::ZERO);
+            let sink = Sink::new(FILE_BACKLOG, "could not be written", write);
             sink.warn_of_errors(notices.clone(), "output is missing from --log-dir");
             sink
         });
-        Rc::new(Self { spec, notices, live, store: OnceCell::new(), files })
+        Rc::new(Self { spec, notices, live, showed: Cell::new(false), log: Cell::new(None), store: OnceCell::new(), files })
     }
 
     pub(crate) fn log_dir(&self) -> Option<PathBuf> {
         log_dir::of_node(&self.spec)
     }
 
-    pub(crate) fn store_in(&self, dir: &RunDir, name: &str) -> io::Result<()> {
-        let mut log = LogWriter::create(dir, name)?;
-        let sink = Sink::new(FILE_BACKLOG, "could not be stored", move |chunks| log.append(chunks));
-        sink.warn_of_errors(self.notices.clone(), "training goes on, but its output is not being stored");
-        self.store.get_or_init(|| sink);
-        Ok(())
+    pub(crate) fn store_in(&self, log: LogWriter) {
+        self.log.set(Some(log));
+    }
+
+    fn store(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
+        let start = || {
+            let mut log = self.log.take()?;
+            let sink = Sink::new(FILE_BACKLOG, "could not be stored", move |chunks| log.append(chunks));
+            sink.warn_of_errors(self.notices.clone(), "training goes on, but its output is not being stored");
+            Some(sink)
+        };
+        self.store.get_or_init(start).iter().for_each(|sink| sink.push(source, kind, bytes));
+    }
+
+    fn show(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
+        self.showed.set(true);
+        self.live.push(source, kind, bytes);
     }
 
     /// Waits until all output so far is in the store.
     pub(crate) async fn stored(&self) {
-        if let Some(store) = self.store.get() {
+        if let Some(Some(store)) = self.store.get() {
             store.flush().await;
         }
     }
 
-    pub(crate) async fn close_files(&self) {
-        for sink in self.store.get().into_iter().chain(&self.files) {
-            sink.flush().await;
+    /// Waits for the files, but not for the terminal. Returns whether anything was sent there.
+    pub(crate) async fn close(&self) -> bool {
+        self.stored().await;
+        if let Some(files) = &self.files {
+            files.flush().await;
         }
-    }
-
-    pub(crate) async fn close_live(&self) {
-        self.live.flush().await;
+        if self.showed.get() {
+            self.live.push(Source::FIRST, ChunkKind::Done, &[]);
+        }
+        self.showed.get()
     }
 }

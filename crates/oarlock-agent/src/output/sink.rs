@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use oarlock_types::{ChunkHeader, ChunkKind, Source};
 use tokio::sync::watch;
 
 use crate::Notices;
+
+/// This much is written without a pause.
+const BATCH: usize = 8 << 20;
 
 /// Bytes of output that were lost, for each stream.
 type Losses = BTreeMap<Source, u64>;
@@ -18,6 +22,9 @@ struct Queue {
     /// What did not fit after `chunks`.
     dropped: Losses,
     pushed: u64,
+    /// Somebody waits for the first this many.
+    wanted: u64,
+    closed: bool,
 }
 
 #[derive(Default)]
@@ -38,18 +45,19 @@ struct Progress {
     error: Option<String>,
 }
 
-pub(super) struct Sink {
+pub(crate) struct Sink {
     shared: Arc<Shared>,
     progress: watch::Receiver<Progress>,
     capacity: usize,
 }
 
 impl Sink {
-    /// `loss` completes the note "N bytes of output ..." that marks each gap.
+    /// `loss` completes the note "N bytes of output ..." that marks each gap. `write` says how
+    /// long to gather more before it is called again.
     pub(super) fn new(
         capacity: usize,
         loss: &'static str,
-        write: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static,
+        write: impl FnMut(&[u8]) -> io::Result<Duration> + Send + 'static,
     ) -> Self {
         let shared = Arc::new(Shared::default());
         let (reporter, progress) = watch::channel(Progress::default());
@@ -63,15 +71,20 @@ impl Sink {
         if kind == ChunkKind::Data && queue.chunks.len() > self.capacity {
             *queue.dropped.entry(source).or_default() += bytes.len() as u64;
         } else {
-            encode(source, kind, bytes, &mut queue.chunks);
+            ChunkHeader::push(source, kind, bytes, &mut queue.chunks);
         }
         queue.pushed += 1;
         drop(queue);
         self.shared.filled.notify_one();
     }
 
-    pub(super) async fn flush(&self) {
-        let pushed = self.shared.lock().pushed;
+    pub(crate) async fn flush(&self) {
+        let pushed = {
+            let mut queue = self.shared.lock();
+            queue.wanted = queue.pushed;
+            queue.pushed
+        };
+        self.shared.filled.notify_one();
         self.progress.clone().wait_for(|progress| progress.handled >= pushed).await.ok();
     }
 
@@ -86,13 +99,14 @@ impl Sink {
     }
 }
 
-fn encode(source: Source, kind: ChunkKind, bytes: &[u8], out: &mut Vec<u8>) {
-    ChunkHeader { micros: jiff::Timestamp::now().as_microsecond(), source, kind, len: bytes.len() as u32 }
-        .encode(out);
-    out.extend_from_slice(bytes);
+impl Drop for Sink {
+    fn drop(&mut self) {
+        self.shared.lock().closed = true;
+        self.shared.filled.notify_one();
+    }
 }
 
-/// The chunks in a buffer that `encode` filled.
+/// The chunks in a buffer that `push` filled.
 pub(super) fn decode(mut chunks: &[u8]) -> impl Iterator<Item = (ChunkHeader, &[u8])> {
     std::iter::from_fn(move || {
         let (header, rest) = chunks.split_first_chunk()?;
@@ -106,25 +120,28 @@ pub(super) fn decode(mut chunks: &[u8]) -> impl Iterator<Item = (ChunkHeader, &[
 fn drain(
     shared: &Shared,
     loss: &str,
-    mut write: impl FnMut(&[u8]) -> io::Result<()>,
+    mut write: impl FnMut(&[u8]) -> io::Result<Duration>,
     progress: &watch::Sender<Progress>,
 ) {
     let (mut chunks, mut lost, mut handled) = (Vec::new(), Losses::new(), 0);
-    let note_losses = |lost: &mut Losses, write: &mut dyn FnMut(&[u8]) -> io::Result<()>| {
+    let note_losses = |lost: &mut Losses, write: &mut dyn FnMut(&[u8]) -> io::Result<Duration>| {
         let mut notes = Vec::new();
         for (source, bytes) in lost.iter() {
-            encode(
+            ChunkHeader::push(
                 *source,
                 ChunkKind::Note,
                 format!("{bytes} bytes of output {loss}").as_bytes(),
                 &mut notes,
             );
         }
-        if notes.is_empty() { Ok(()) } else { write(&notes).map(|()| lost.clear()) }
+        if notes.is_empty() { Ok(()) } else { write(&notes).map(|_| lost.clear()) }
     };
     loop {
-        let queue = shared.filled.wait_while(shared.lock(), |queue| queue.pushed == handled);
+        let queue = shared.filled.wait_while(shared.lock(), |queue| queue.pushed == handled && !queue.closed);
         let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
+        if queue.pushed == handled {
+            return;
+        }
         std::mem::swap(&mut chunks, &mut queue.chunks);
         let dropped = std::mem::take(&mut queue.dropped);
         handled = queue.pushed;
@@ -136,12 +153,15 @@ fn drain(
         for (source, bytes) in failed.map(|(header, _)| (header.source, header.len.into())).chain(dropped) {
             *lost.entry(source).or_default() += bytes;
         }
-        let written = written.and_then(|()| note_losses(&mut lost, &mut write));
+        let written = written.and_then(|pause| note_losses(&mut lost, &mut write).map(|()| pause));
+        let pause = *written.as_ref().unwrap_or(&Duration::ZERO);
         chunks.clear();
         chunks.shrink_to(1 << 20);
         progress.send_modify(|progress| {
             progress.handled = handled;
             progress.error = progress.error.take().or(written.err().map(|error| error.to_string()));
         });
+        let can_wait = |queue: &mut Queue| queue.wanted <= handled && !queue.closed && queue.chunks.len() < BATCH;
+        drop(shared.filled.wait_timeout_while(shared.lock(), pause, can_wait));
     }
 }

@@ -11,7 +11,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use oarlock_os::{Child, Children, Exit, Sender, sleep_until};
-use oarlock_types::{
+use oarlock_store::Store;
+use oarlock_types::{Product,
     Assignment, FailureKind, Fault, NodeSpec, NodeStart, Program, Report, Signal, Source, StartMode, Stream,
 };
 use tokio::sync::watch;
@@ -19,9 +20,10 @@ use tokio::time::Instant;
 
 pub(crate) use self::lifeline::Lifelines;
 pub(crate) use self::variables::{
-    Env, RENDEZVOUS, Variables, of_calling_gang, per_rank_names, shared_by_ranks,
+    Env, RENDEZVOUS, Variables, of_calling_gang, own_scratch, per_rank_names, shared_by_ranks,
 };
 use crate::output::{Capture, Output};
+use crate::products;
 use crate::warm::{Interpreter, Message, Pool};
 
 /// How long the rank that raised is left alone to run its exit handlers, at most.
@@ -34,7 +36,8 @@ pub(crate) struct Node {
     pub(crate) pool: Rc<Pool>,
     pub(crate) output: Rc<Output>,
     pub(crate) variables: Variables,
-    pub(crate) lifelines: Lifelines,
+    pub(crate) lifelines: Rc<Lifelines>,
+    pub(crate) store: Option<Store>,
     pub(crate) reports: Sender<Report>,
     pub(crate) notices: crate::Notices,
 }
@@ -65,6 +68,8 @@ pub(crate) struct Rank<'a> {
     signalled: bool,
     /// A task's function returned; with a result or without.
     returned: Option<bool>,
+    /// What it returned or raised.
+    product: Option<Product>,
     /// It found that it must not run on preloaded libraries, and left.
     stale: bool,
 }
@@ -80,6 +85,7 @@ impl<'a> Rank<'a> {
             reported: false,
             signalled: false,
             returned: None,
+            product: None,
             stale: false,
         }
     }
@@ -124,6 +130,7 @@ impl<'a> Rank<'a> {
             let exit = self.watch(&child, interpreter.as_mut(), &mut stopping).await;
             if !(std::mem::take(&mut self.stale) && was_warm) {
                 let early = interpreter.as_mut().map(Interpreter::early_errors).unwrap_or_default();
+                self.hand_in(&mut stopping).await;
                 self.conclude(exit, &[early, capture.tail()].concat());
                 return Ok(());
             }
@@ -173,6 +180,20 @@ impl<'a> Rank<'a> {
         exit
     }
 
+    /// The rank counts as finished only once its result is in the store.
+    async fn hand_in(&mut self, stopping: &mut watch::Receiver<Option<Stop>>) {
+        let Some(product) = self.product.take().filter(|_| self.reported || !self.signalled) else { return };
+        let published = tokio::select! {
+            biased;
+            published = products::publish(self.node, &product) => published,
+            _ = stopping.wait_for(Option::is_some), if !self.reported => return self.signalled = true,
+        };
+        match published {
+            Ok(()) => self.node.reports.send(&Report::Produced { rank: self.rank, product }),
+            Err(error) => self.report(Fault::new(FailureKind::Exception, format!("could not store its result: {error}"))),
+        }
+    }
+
     fn hear(&mut self, message: Message) {
         match message {
             Message::Imported(step) => self.node.pool.learn(self.local_rank, step),
@@ -189,6 +210,7 @@ impl<'a> Rank<'a> {
             Message::Raised(raised) if !self.signalled => {
                 self.report(fault::of_exception(raised, self.oom.kill()))
             }
+            Message::Produced(product) => self.product = Some(product),
             Message::Returned { has_result } => self.returned = Some(has_result),
             _ => {}
         }
@@ -200,7 +222,7 @@ impl<'a> Rank<'a> {
         }
         let program = &self.node.spec.job.program;
         match (exit, self.returned) {
-            (Exit::Status(0), None) if matches!(program, Program::Task) => {
+            (Exit::Status(0), None) if matches!(program, Program::Task(_)) => {
                 self.report(Fault::new(FailureKind::Exit, "exited with status 0 before the task returned"));
             }
             (Exit::Status(0), returned) => {

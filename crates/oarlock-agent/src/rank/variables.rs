@@ -66,6 +66,11 @@ const BY_RANK: [&str; 11] = [
     "TORCHELASTIC_ERROR_FILE",
 ];
 
+/// Holds what this node's ranks leave behind, and goes with the job.
+pub(crate) fn own_scratch(spec: &NodeSpec) -> PathBuf {
+    spec.scratch.join(&spec.run.id)
+}
+
 pub(crate) struct Variables {
     spec: Rc<NodeSpec>,
     run: RunId,
@@ -76,21 +81,22 @@ pub(crate) struct Variables {
 
 impl Variables {
     pub(crate) fn new(spec: Rc<NodeSpec>, run: RunId, route: Route, log_dir: Option<PathBuf>) -> Self {
-        Self { error_dir: log_dir.unwrap_or_else(|| spec.scratch.join(&spec.run.id)), spec, run, route }
+        Self { error_dir: log_dir.unwrap_or_else(|| own_scratch(&spec)), spec, run, route }
     }
 
     fn error_dir(&self, assignment: &Assignment, local_rank: u32) -> PathBuf {
         crate::output::rank_dir(&self.error_dir, assignment.attempt, local_rank)
     }
 
+    /// `context()` makes it.
     fn workdir(&self, assignment: &Assignment, local_rank: u32) -> PathBuf {
-        self.spec.scratch.join(format!("work-{}-{}", assignment.attempt, assignment.first_rank + local_rank))
+        own_scratch(&self.spec).join(format!("work-{}-{}", assignment.attempt, assignment.first_rank + local_rank))
     }
 
     /// A full disk is no reason not to train, so only other errors count.
     pub(super) fn make_directories(&self, assignment: &Assignment, local_rank: u32) -> io::Result<()> {
-        let dirs = [self.workdir(assignment, local_rank), self.error_dir(assignment, local_rank)];
-        dirs.iter().try_for_each(fs_err::create_dir_all).or_else(|error| match error.kind() {
+        let dir = self.spec.job.torch.as_ref().map(|_| self.error_dir(assignment, local_rank));
+        dir.iter().try_for_each(fs_err::create_dir_all).or_else(|error| match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Ok(()),
             _ => Err(error),
         })
@@ -109,7 +115,7 @@ impl Variables {
             "role": torch.map_or("default", |torch| &torch.role),
             "attempt": assignment.attempt,
             "run_id": self.run.id,
-            "job_id": self.run.job_id(0),
+            "job_id": self.spec.job.call().map_or_else(|| self.run.script_job(), |call| call.job.clone()),
             "workdir": self.workdir(assignment, local_rank).to_string_lossy(),
         });
         let mut env = Env::from([(variables::CONTEXT.into(), context.to_string())]);

@@ -4,10 +4,12 @@
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{ChildStderr, ChildStdout};
 use std::rc::Rc;
 
 use oarlock_os::{Child, Children, Receiver, Sender};
+use oarlock_types::Product;
 use serde::{Deserialize, Serialize};
 
 use crate::rank::Env;
@@ -22,10 +24,21 @@ pub(crate) struct Step {
     pub(crate) conditions: String,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Prediction {
+    pub(super) steps: Vec<Step>,
+    pub(super) reason: Option<String>,
+    /// Which imports a rank may report for the next attempt. Only Python reads it.
+    pub(super) reaches: serde_json::Value,
+}
+
 #[derive(Serialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub(super) enum Request<'a> {
-    Predict,
+    /// `code` is a task's file.
+    Predict {
+        code: Option<&'a Path>,
+    },
     /// `withheld` variables have no value yet, so a library that reads one cannot be preloaded.
     Preload {
         steps: &'a [Step],
@@ -38,18 +51,14 @@ pub(super) enum Request<'a> {
         env: &'a Env,
         args: Option<Vec<Vec<u8>>>,
         reaches: Option<&'a serde_json::Value>,
+        brief: Option<&'a str>,
     },
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Message {
-    Predicted {
-        steps: Vec<Step>,
-        reason: Option<String>,
-        /// Which imports a rank may report for the next attempt. Only Python reads it.
-        reaches: serde_json::Value,
-    },
+    Predicted(Prediction),
     Preloaded {},
     /// The step at this index left the interpreter unfit for use.
     Spoiled {
@@ -67,6 +76,7 @@ pub(crate) enum Message {
         alone: bool,
     },
     Raised(Raised),
+    Produced(Product),
     Returned {
         has_result: bool,
     },
@@ -108,6 +118,11 @@ impl Interpreter {
 
     pub(crate) async fn next(&mut self) -> Option<Message> {
         self.messages.next().await
+    }
+
+    pub(super) async fn predict(&mut self, code: Option<&Path>) -> Option<Prediction> {
+        self.send(&Request::Predict { code }, &[]).ok()?;
+        if let Message::Predicted(prediction) = self.next().await? { Some(prediction) } else { None }
     }
 
     /// What it wrote before it had a rank's streams. Explains a death in Python's own start-up.

@@ -5,7 +5,10 @@
 //! has imported whatever cannot be shared. `docs/fork-server.md` has the rules.
 
 mod interpreter;
+mod server;
+mod spares;
 mod spawn;
+mod standby;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -23,13 +26,14 @@ use tokio::time::timeout;
 
 pub(crate) use self::interpreter::{Interpreter, Message, Raised};
 use self::interpreter::{Request, Step};
+use self::spares::Lease;
+pub(crate) use self::spares::Spares;
 use self::spawn::Spawner;
-use crate::rank::{Env, RENDEZVOUS, per_rank_names};
+use self::standby::Standby;
+use crate::rank::Env;
 
 /// Warming up waits until the ranks have begun no import for this long, so as not to slow them.
 const QUIET: Duration = Duration::from_secs(1);
-/// A standby's import may wait for ever on something that the running rank holds.
-const STANDBY_PATIENCE: Duration = Duration::from_secs(120);
 /// A program whose imports meet other conditions in each attempt is given up on after this many.
 const MOST_STALE_ATTEMPTS: usize = 2;
 
@@ -38,17 +42,12 @@ struct Loaded {
     steps: Vec<Step>,
 }
 
-struct Standby {
-    loaded: Loaded,
-    /// The server's steps when this was forked from it.
-    inherited: Option<Vec<Step>>,
-    env: Env,
-}
-
 #[derive(Default)]
 struct Warm {
     predicted: bool,
     server: Option<Loaded>,
+    /// Present if later jobs may have the server.
+    lease: Option<Lease>,
     standbys: HashMap<u32, Standby>,
 }
 
@@ -68,6 +67,7 @@ struct Knowledge {
 
 pub(crate) struct Pool {
     spawner: Spawner,
+    spares: Rc<Spares>,
     warm: Mutex<Warm>,
     known: RefCell<Knowledge>,
     /// What is warm was found not to fit the program.
@@ -77,10 +77,11 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn start(spec: Rc<NodeSpec>, children: Rc<Children>) -> Rc<Self> {
+    pub(crate) fn start(spec: Rc<NodeSpec>, children: Rc<Children>, spares: Rc<Spares>) -> Rc<Self> {
         let known = Knowledge { reason: reason_not_to_fork(&spec).map(String::from), ..Knowledge::default() };
         let pool = Rc::new(Self {
-            spawner: Spawner::new(spec, children),
+            spawner: Spawner::new(spec, children, spares.sessions.clone()),
+            spares,
             warm: Mutex::default(),
             known: RefCell::new(known),
             discard: Cell::new(false),
@@ -93,6 +94,13 @@ impl Pool {
 
     pub(crate) fn close(&self) {
         self.warming.take().inspect(|warming| warming.abort());
+        // A server that is in the middle of a request is no use to anyone.
+        if let Ok(mut warm) = self.warm.try_lock()
+            && let Warm { server: Some(server), lease: Some(lease), .. } = std::mem::take(&mut *warm)
+            && !self.discard.get()
+        {
+            self.spares.give_back(server, lease);
+        }
     }
 
     pub(crate) fn owns_session(&self, session: i32) -> bool {
@@ -154,8 +162,9 @@ impl Pool {
         let (Loaded { mut interpreter, steps }, mode) = taking.await??;
         let learn = self.may_warm() && self.known.borrow().next.is_some();
         let reaches = self.known.borrow().reaches.clone().filter(|_| learn);
+        let brief = self.spawner.spec.job.call().map(|call| call.brief.as_str());
         interpreter.send(
-            &Request::Run { env, args: self.spawner.own_args(local_rank), reaches: reaches.as_ref() },
+            &Request::Run { env, args: self.spawner.own_args(local_rank), reaches: reaches.as_ref(), brief },
             &fds,
         )?;
         interpreter.idle = None;
@@ -187,10 +196,6 @@ impl Pool {
         Ok((Loaded { interpreter: self.spawner.interpreter(&env)?, steps: Vec::new() }, StartMode::Fresh))
     }
 
-    fn virtual_devices(&self) -> bool {
-        self.spawner.spec.job.torch.as_ref().is_some_and(|torch| torch.virtual_local_rank)
-    }
-
     async fn keep_warm(self: Rc<Self>) {
         self.predict(&mut *self.warm.lock().await).await;
         loop {
@@ -212,157 +217,6 @@ impl Pool {
         }
     }
 
-    /// Starts the first fork server, on what the program's source says that it will import.
-    async fn predict(&self, warm: &mut Warm) {
-        if self.discard.take() {
-            (warm.server, warm.standbys) = Default::default();
-        }
-        if std::mem::replace(&mut warm.predicted, true) || !self.may_warm() {
-            return;
-        }
-        let Ok(mut interpreter) = self.spawner.interpreter(&Env::new()) else { return };
-        interpreter.send(&Request::Predict, &[]).ok();
-        if let Some(Message::Predicted { steps, reason, reaches }) = interpreter.next().await {
-            self.known.borrow_mut().reaches = Some(reaches);
-            if self.virtual_devices() {
-                return;
-            }
-            self.known.borrow_mut().reason = reason;
-            warm.server = self.serve(Some(Loaded { interpreter, steps: Vec::new() }), steps).await;
-        }
-    }
-
-    /// Adds to the fork server what all ranks were seen to import alike, and replaces it if it died.
-    async fn share(&self, warm: &mut Warm) {
-        let mut steps = warm.server.as_ref().map(|server| server.steps.clone()).unwrap_or_default();
-        warm.server.take_if(|server| !server.interpreter.child.is_running());
-        let has = warm.server.as_ref().map_or(0, |server| server.steps.len());
-        {
-            let known = self.known.borrow();
-            let new_to_server = |rank| {
-                let imports = known.imports.get(&rank).into_iter().flatten();
-                let imports = imports.filter(|step| !known.unshareable.contains(&step.module));
-                imports.filter(|step| step.shareable && !steps.contains(step)).cloned().collect::<Vec<_>>()
-            };
-            let common =
-                (0..self.spawner.spec.job.ranks_per_node).map(new_to_server).reduce(|ours, theirs| {
-                    ours.into_iter().zip(theirs).take_while(|(a, b)| a == b).map(|(step, _)| step).collect()
-                });
-            steps.extend(common.unwrap_or_default());
-        }
-        if steps.len() > has && self.may_warm() && !self.virtual_devices() {
-            warm.server = self.serve(warm.server.take(), steps).await;
-        }
-    }
-
-    /// A fork server with as many of `steps` as can be forked. `server` holds the first of them.
-    async fn serve(&self, mut server: Option<Loaded>, mut steps: Vec<Step>) -> Option<Loaded> {
-        let (withheld, mut spoiled_before) = (per_rank_names(&self.spawner.spec), false);
-        // With nothing to preload, a fork is still quicker, unless there was a reason to preload nothing.
-        while !steps.is_empty() || self.known.borrow().reason.is_none() {
-            let mut loaded = match server.take() {
-                Some(loaded) => loaded,
-                None => {
-                    Loaded { interpreter: self.spawner.interpreter(&Env::new()).ok()?, steps: Vec::new() }
-                }
-            };
-            let Err((index, reason)) = loaded.preload(&steps, &Env::new(), &withheld, true).await else {
-                return Some(loaded);
-            };
-            let mut known = self.known.borrow_mut();
-            // Each try costs all the imports again, so the second spoiler takes the later steps with it.
-            let end = if std::mem::replace(&mut spoiled_before, true) {
-                steps.len()
-            } else {
-                steps.len().min(index + 1)
-            };
-            known.unshareable.extend(steps.drain(index..end).map(|step| step.module));
-            known.reason = Some(reason);
-        }
-        None
-    }
-
-    async fn stand_by(
-        &self,
-        rank: u32,
-        env: Env,
-        earlier: Option<Standby>,
-        server: Option<&Loaded>,
-    ) -> Option<Standby> {
-        let inherited = server.map(|server| server.steps.clone());
-        let mut earlier = earlier.filter(|standby| standby.suits(&env) && standby.inherited == inherited);
-        let mut early_env = env.clone();
-        early_env.retain(|name, _| !RENDEZVOUS.contains(&name.as_str()));
-        loop {
-            let steps: Vec<_> = {
-                let known = self.known.borrow();
-                let imports = known
-                    .imports
-                    .get(&rank)?
-                    .iter()
-                    .take_while(|step| !known.unloadable.contains(&step.module));
-                imports
-                    .filter(|step| !inherited.iter().flatten().any(|shared| shared == *step))
-                    .cloned()
-                    .collect()
-            };
-            let mut loaded =
-                match (earlier.take().filter(|standby| steps.starts_with(&standby.loaded.steps)), server) {
-                    (Some(standby), _) => standby.loaded,
-                    (None, Some(server)) => Loaded {
-                        interpreter: server.interpreter.fork(self.spawner.children.clone()).await.ok()?,
-                        steps: Vec::new(),
-                    },
-                    (None, None) => {
-                        Loaded { interpreter: self.spawner.interpreter(&early_env).ok()?, steps: Vec::new() }
-                    }
-                };
-            let first_new = loaded.steps.len();
-            let preloading =
-                timeout(STANDBY_PATIENCE, loaded.preload(&steps, &early_env, &RENDEZVOUS, false));
-            let Err((index, reason)) =
-                preloading.await.unwrap_or_else(|_| Err((first_new, "an import hung".into())))
-            else {
-                return Some(Standby { loaded, inherited, env });
-            };
-            let mut known = self.known.borrow_mut();
-            known.reason = Some(reason);
-            known.unloadable.insert(steps.get(index)?.module.clone());
-        }
-    }
-}
-
-impl Standby {
-    fn suits(&self, env: &Env) -> bool {
-        let early = |(name, _): &(&String, &String)| !RENDEZVOUS.contains(&name.as_str());
-        self.loaded.interpreter.child.is_running()
-            && self.env.iter().filter(early).eq(env.iter().filter(early))
-    }
-}
-
-impl Loaded {
-    /// Imports those of `steps` that it lacks. The error is the index of the step that spoiled it, and why.
-    async fn preload(
-        &mut self,
-        steps: &[Step],
-        env: &Env,
-        withheld: &[&str],
-        to_fork: bool,
-    ) -> Result<(), (usize, String)> {
-        let has = self.steps.len();
-        self.interpreter.send(&Request::Preload { steps: &steps[has..], env, withheld, to_fork }, &[]).ok();
-        match self.interpreter.next().await {
-            Some(Message::Preloaded {}) => {
-                self.steps = steps.to_vec();
-                Ok(())
-            }
-            Some(Message::Spoiled { step, reason }) => Err((has + step, reason)),
-            _ => Err((
-                has,
-                format!("the interpreter that was preloading {}", self.interpreter.child.wait().await),
-            )),
-        }
-    }
 }
 
 fn reason_not_to_fork(spec: &NodeSpec) -> Option<&'static str> {

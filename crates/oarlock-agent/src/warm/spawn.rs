@@ -19,16 +19,18 @@ use crate::rank::{Env, of_calling_gang, shared_by_ranks};
 const LOCAL_RANK_MACRO: &[u8] = b"${local_rank}";
 const RUN_TASK: &str = "from oarlock._rank.task import main; main()";
 
+/// Sessions in which interpreters may be waiting. A fork stays in its server's until it runs.
+pub(super) type Sessions = Rc<RefCell<HashMap<i32, Weak<()>>>>;
+
 pub(super) struct Spawner {
     pub(super) spec: Rc<NodeSpec>,
     pub(super) children: Rc<Children>,
-    /// Sessions in which interpreters may be waiting. A fork stays in its server's until it runs.
-    sessions: RefCell<HashMap<i32, Weak<()>>>,
+    sessions: Sessions,
 }
 
 impl Spawner {
-    pub(super) fn new(spec: Rc<NodeSpec>, children: Rc<Children>) -> Self {
-        Self { spec, children, sessions: RefCell::default() }
+    pub(super) fn new(spec: Rc<NodeSpec>, children: Rc<Children>, sessions: Sessions) -> Self {
+        Self { spec, children, sessions }
     }
 
     pub(super) fn owns_session(&self, session: i32) -> bool {
@@ -41,7 +43,7 @@ impl Spawner {
             Program::Script { args, .. } | Program::Module { args, .. } | Program::Command { args, .. } => {
                 &args[..]
             }
-            Program::Task => &[],
+            Program::Task(_) => &[],
         };
         args.iter().map(|arg| local_rank.map_or_else(|| arg.clone(), |rank| fill_in(arg, rank))).collect()
     }
@@ -75,10 +77,15 @@ impl Spawner {
         let mut command = Command::new(&installation.python);
         command.arg("-u");
         of_calling_gang().for_each(|name| _ = command.env_remove(name));
+        let setting = self.spec.job.call().map(|call| &call.setting);
+        if let Some(setting) = setting {
+            command.current_dir(&setting.directory);
+            setting.unset.iter().for_each(|name| _ = command.env_remove(name));
+        }
         let (kind, target) = match &self.spec.job.program {
             Program::Script { path, .. } => ("script", vec![path.as_os_str()]),
             Program::Module { name, .. } => ("module", vec!["-m".as_ref(), name.as_ref()]),
-            Program::Task | Program::Command { .. } => ("task", vec!["-c".as_ref(), RUN_TASK.as_ref()]),
+            Program::Task(_) | Program::Command { .. } => ("task", vec!["-c".as_ref(), RUN_TASK.as_ref()]),
         };
         command.args(target).args(self.args(None)).envs(shared_by_ranks(&self.spec)).envs(env);
 
@@ -97,6 +104,7 @@ impl Spawner {
         let boot = serde_json::json!({
             "fd": oarlock_os::inherit(&mut command, theirs),
             "kind": kind,
+            "path": setting.map(|setting| &setting.path),
             "had_pythonpath": users_path.is_some(),
             "scratch": self.spec.scratch.to_string_lossy(),
         });

@@ -22,6 +22,16 @@ const OUTPUT: &str = "Output";
     after_help = "Each of torchrun's flags also works with underscores, and as PET_ plus its name in capitals."
 )]
 pub(crate) struct Args {
+    /// Use this profile of oarlock.toml
+    #[arg(long, value_name = "PROFILE")]
+    pub(super) on: Option<String>,
+    /// Print the run's id, and let it go on in the background
+    #[arg(long)]
+    pub(super) detach: bool,
+    /// Check the command line, say what would run, and run nothing
+    #[arg(long)]
+    pub(super) dry_run: bool,
+
     /// Ranks on this node: a number, `gpu`, `cpu` or `auto`
     #[arg(long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", hide_env = true, help_heading = SIZE)]
     #[arg(default_value = "1", value_name = "N", value_parser = values::procs)]

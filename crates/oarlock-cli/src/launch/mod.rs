@@ -1,9 +1,11 @@
 //! `oarlock launch`: turns a torchrun command line into a job.
 
 mod args;
+mod detach;
 mod values;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -11,7 +13,7 @@ use clap::CommandFactory;
 use oarlock_driver::{Job, Nodes};
 use oarlock_os::gpus;
 use oarlock_types::{
-    Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec, duration,
+    Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec, counted, duration,
     variables,
 };
 
@@ -22,14 +24,25 @@ use crate::{Ending, Error, print_error, printable};
 const STATIC_PORT: u16 = 29500;
 const C10D_PORT: u16 = 29400;
 
-pub(crate) fn run(args: Args, installation: Installation) -> Result<Ending, Error> {
+pub(crate) fn run(args: Args, line: &[OsString], installation: Installation) -> Result<Ending, Error> {
     if let Some(shell) = args.print_completion {
         clap_complete::generate(shell, &mut crate::Cli::command(), "oarlock", &mut std::io::stdout());
         return Ok(Ending::Success);
     }
-    let job = job(&args, installation)?;
-    let finished = oarlock_driver::launch(&job)?;
-    finished.report(&job.spec).inspect(|report| print_error(&printable(report)));
+    let (job, location) = (job(&args, &installation)?, oarlock_store::locate(args.on.as_deref())?);
+    let is_detached = args.detach && variable(variables::DETACHED).is_some();
+    if args.dry_run {
+        oarlock_driver::check(&job)?;
+        let JobSpec { name, ranks_per_node, policy, .. } = &job.spec;
+        let size = format!("{} of {}", counted(policy.max_nodes, "node"), counted(*ranks_per_node, "rank"));
+        let restarts = counted(policy.retries, "restart");
+        writeln!(std::io::stdout(), "would run {name} on {size}, with up to {restarts}, recorded in {}", location.place)?;
+        return Ok(Ending::Success);
+    } else if args.detach && !is_detached {
+        return detach::detach(line, &installation);
+    }
+    let finished = oarlock_driver::launch(job, location, installation, is_detached)?;
+    finished.report.inspect(|report| print_error(&printable(report)));
     Ok(match finished.outcome {
         Outcome::Succeeded { .. } => Ending::Success,
         Outcome::Failed { .. } => Ending::FailedRun,
@@ -45,7 +58,7 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn job(args: &Args, installation: Installation) -> Result<Job, Error> {
+fn job(args: &Args, installation: &Installation) -> Result<Job, Error> {
     let foreign = &args.foreign;
     if foreign.numa_binding.is_some() {
         return refuse("--numa-binding is not supported; run the script under numactl with --no-python");
@@ -62,7 +75,7 @@ fn job(args: &Args, installation: Installation) -> Result<Job, Error> {
             "--event-log-handler {name} is not supported; `oarlock show --json` has the events"
         ));
     }
-    let (name, program) = program(args, &installation)?;
+    let (name, program) = program(args, installation)?;
     let (policy, nodes, rendezvous_id) = nodes(args)?;
     let spec = JobSpec {
         name,
@@ -79,7 +92,7 @@ fn job(args: &Args, installation: Installation) -> Result<Job, Error> {
         stop_signals: args.signals_to_handle.clone(),
         output: output(args)?,
     };
-    Ok(Job { spec, nodes, share_gpus: args.share_gpus && !args.virtual_local_rank, installation })
+    Ok(Job { spec, nodes, share_gpus: args.share_gpus && !args.virtual_local_rank })
 }
 
 /// The job's name and its program.
@@ -237,6 +250,7 @@ fn output(args: &Args) -> Result<OutputSpec, Error> {
         redirects: args.redirects.clone().unwrap_or_default(),
         tee: args.tee.clone().unwrap_or_default(),
         prefix_template: template.or_else(|| variable("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")),
+        label: None,
         log_dir: log_dir.map(std::path::absolute).transpose()?,
         duplicate_filters: filters.map(|words| words.as_deref().map(values::words).unwrap_or_default()),
         terminal: Terminal::default(),

@@ -18,19 +18,23 @@ const ERASABLE: usize = 60;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Labels {
-    /// Only one rank is shown.
+    /// Only one rank is shown, or the streams bring their own labels.
     Alone,
     OnTerminal,
     Always,
 }
 
+/// A stream, and the number of the agent or the job that it comes from.
+type Voice = (usize, Source);
+
 /// The unfinished line that the cursor stands in.
 struct Open {
-    source: Source,
+    source: Voice,
     /// How much of it has been written.
     shown: usize,
     /// It will be written again, so it may be wiped to make room.
     erasable: bool,
+    is_labelled: bool,
 }
 
 pub struct Screen {
@@ -48,7 +52,7 @@ impl Screen {
     }
 
     /// Makes room for a line of `source`, and returns how much of that line is there already.
-    fn turn_to(&mut self, source: Option<Source>) -> usize {
+    fn turn_to(&mut self, source: Option<Voice>) -> usize {
         match self.open.take() {
             Some(open) if Some(open.source) == source => return open.shown,
             Some(open) if open.erasable && self.is_terminal => self.buffer.extend(b"\r\x1b[K"),
@@ -76,7 +80,7 @@ impl Screen {
         }
     }
 
-    fn line(&mut self, source: Source, label: &[u8], line: &[u8]) {
+    fn line(&mut self, source: Voice, label: &[u8], line: &[u8]) {
         let shown = self.turn_to(Some(source));
         match line {
             [] => self.buffer.extend_from_slice(label),
@@ -85,14 +89,14 @@ impl Screen {
         self.buffer.push(b'\n');
     }
 
-    fn unfinished(&mut self, source: Source, label: &[u8], text: &mut Vec<u8>, is_last: bool) {
+    fn unfinished(&mut self, source: Voice, label: &[u8], text: &mut Vec<u8>, is_last: bool) {
         let shown = self.turn_to(Some(source));
         self.put(label, &text[shown..]);
         // A bar would grow without end. Its last drawing is enough to write it again.
         let drawn = last_drawn(text).len() + text.iter().rev().take_while(|byte| **byte == b'\r').count();
         text.drain(..text.len().saturating_sub(drawn + 1));
         let erasable = !is_last && (text.len() < ERASABLE || text.contains(&b'\r'));
-        self.open = Some(Open { source, shown: text.len(), erasable });
+        self.open = Some(Open { source, shown: text.len(), erasable, is_labelled: !label.is_empty() });
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -113,7 +117,8 @@ pub struct Console {
     /// Standard output and error, or one screen for both.
     screens: Vec<Screen>,
     labels: Labels,
-    speakers: BTreeMap<Source, Speaker>,
+    speakers: BTreeMap<Voice, Speaker>,
+    has_footer: bool,
 }
 
 fn screen_for(screens: &mut [Screen], stream: Stream) -> &mut Screen {
@@ -122,16 +127,19 @@ fn screen_for(screens: &mut [Screen], stream: Stream) -> &mut Screen {
 
 impl Console {
     pub fn new(screens: Vec<Screen>, labels: Labels) -> Self {
-        Self { screens, labels, speakers: BTreeMap::new() }
+        Self { screens, labels, speakers: BTreeMap::new(), has_footer: false }
     }
 
-    pub fn push(&mut self, chunk: &Chunk) -> io::Result<()> {
-        let source = chunk.header.source;
-        let screen = screen_for(&mut self.screens, source.stream);
+    pub fn push(&mut self, channel: usize, chunk: &Chunk) -> io::Result<()> {
+        if chunk.header.kind == ChunkKind::Done {
+            return self.end_job(channel);
+        }
+        let source = (channel, chunk.header.source);
+        let screen = screen_for(&mut self.screens, source.1.stream);
         let labelled =
             self.labels == Labels::Always || (self.labels == Labels::OnTerminal && screen.is_terminal);
         let speaker = self.speakers.entry(source).or_insert_with(|| {
-            let label = if labelled { format!("[rank {}] ", source.rank).into() } else { Vec::new() };
+            let label = if labelled { format!("[rank {}] ", source.1.rank).into() } else { Vec::new() };
             Speaker { lines: Lines::default(), label, grew: None }
         });
         match chunk.header.kind {
@@ -140,7 +148,7 @@ impl Console {
                 speaker.grew = (!speaker.lines.unfinished().is_empty()).then(Instant::now);
             }
             ChunkKind::Label => speaker.label.clone_from(&chunk.bytes),
-            ChunkKind::End => {
+            ChunkKind::End | ChunkKind::Done => {
                 if !speaker.lines.unfinished().is_empty() {
                     screen.unfinished(source, &speaker.label, speaker.lines.unfinished(), true);
                 }
@@ -148,28 +156,72 @@ impl Console {
             }
             ChunkKind::Note => {
                 speaker.lines.finish(|line| screen.line(source, &speaker.label, line));
-                return self.say(&format!("rank {}: {}", source.rank, String::from_utf8_lossy(&chunk.bytes)));
+                return self.say(&format!("rank {}: {}", source.1.rank, String::from_utf8_lossy(&chunk.bytes)));
             }
         }
-        if screen.buffer.len() > BUFFER { screen.flush() } else { Ok(()) }
+        if screen.buffer.len() > BUFFER { self.flush() } else { Ok(()) }
+    }
+
+    /// Ends the line that a job left open, except that one rank's piped standard output stays exactly as it was written.
+    fn end_job(&mut self, channel: usize) -> io::Result<()> {
+        let exact = self.labels == Labels::Alone && self.screens.len() == 2 && !self.screens[0].is_terminal;
+        for (index, screen) in self.screens.iter_mut().enumerate() {
+            match screen.open.as_ref().filter(|open| open.source.0 == channel) {
+                Some(open) if exact && index == 0 && !open.is_labelled => screen.open = None,
+                Some(_) => _ = screen.turn_to(None),
+                None => {}
+            }
+        }
+        self.flush()
+    }
+
+    /// Draws these lines below the cursor, in place of the last ones. Any output wipes them.
+    pub(crate) fn footer(&mut self, lines: &[String]) -> io::Result<()> {
+        self.flush()?;
+        self.wipe_footer()?;
+        let screen = screen_for(&mut self.screens, Stream::Stderr);
+        let size = rustix::termios::tcgetwinsize(&screen.file)?;
+        let (rows, columns) = if size.ws_row == 0 { (24, 80) } else { (usize::from(size.ws_row), usize::from(size.ws_col)) };
+        let lines = &lines[..lines.len().min(rows / 2)];
+        if !lines.is_empty() {
+            // Scrolls to make room without losing the column, since a progress bar may stand there.
+            let mut text = format!("{}\x1b[{}A\x1b7\x1b[?7l", "\x1bD".repeat(lines.len()), lines.len());
+            text.extend(lines.iter().map(|line| format!("\r\n{line:.columns$}")));
+            screen.file.write_all(format!("{text}\x1b[?7h\x1b8").as_bytes())?;
+            self.has_footer = true;
+        }
+        Ok(())
+    }
+
+    fn wipe_footer(&mut self) -> io::Result<()> {
+        match std::mem::take(&mut self.has_footer) {
+            true => screen_for(&mut self.screens, Stream::Stderr).file.write_all(b"\x1b7\x1bD\r\x1b[J\x1b8"),
+            false => Ok(()),
+        }
+    }
+
+    /// Lines that stay.
+    pub(crate) fn print(&mut self, text: &str) -> io::Result<()> {
+        let screen = screen_for(&mut self.screens, Stream::Stderr);
+        screen.turn_to(None);
+        writeln!(screen.buffer, "{text}")?;
+        self.flush()
     }
 
     /// A line of Oarlock's own.
     pub fn say(&mut self, message: &str) -> io::Result<()> {
-        let screen = screen_for(&mut self.screens, Stream::Stderr);
-        screen.turn_to(None);
-        writeln!(screen.buffer, "oarlock: {message}")?;
-        self.flush()
+        self.print(&format!("oarlock: {}", message.replace(char::is_control, " ")))
     }
 
     /// Shows progress bars, and prompts where another rank's line cannot spoil them.
     pub fn show_unfinished(&mut self) -> io::Result<()> {
         for (source, speaker) in &mut self.speakers {
             let Some(grew) = speaker.grew else { continue };
-            let (screen, text) = (screen_for(&mut self.screens, source.stream), speaker.lines.unfinished());
+            let (screen, text) = (screen_for(&mut self.screens, source.1.stream), speaker.lines.unfinished());
+            let is_alone = self.labels == Labels::Alone && speaker.label.is_empty();
             let is_prompt = screen.is_terminal && grew.elapsed() > STANDING;
             if !text.is_empty()
-                && (self.labels == Labels::Alone || is_prompt || memchr::memchr(b'\r', text).is_some())
+                && (is_alone || is_prompt || memchr::memchr(b'\r', text).is_some())
             {
                 screen.unfinished(*source, &speaker.label, text, false);
                 speaker.grew = None;
@@ -179,13 +231,16 @@ impl Console {
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
+        if self.screens.iter().any(|screen| screen.is_terminal && !screen.buffer.is_empty()) {
+            self.wipe_footer()?;
+        }
         self.screens.iter_mut().map(Screen::flush).fold(Ok(()), Result::and)
     }
 
-    /// Ends every line, except that one rank's piped standard output stays exactly as it was written.
+    /// Ends every line, with the same exception as `end_job`.
     pub fn finish(&mut self) -> io::Result<()> {
         for (source, mut speaker) in std::mem::take(&mut self.speakers) {
-            let screen = screen_for(&mut self.screens, source.stream);
+            let screen = screen_for(&mut self.screens, source.1.stream);
             speaker.lines.finish(|line| screen.line(source, &speaker.label, line));
         }
         let exact = self.labels == Labels::Alone && self.screens.len() == 2 && !self.screens[0].is_terminal;

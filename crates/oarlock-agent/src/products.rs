@@ -1,0 +1,71 @@
+//! What a task's ranks returned or raised, on its way to the store and the cache.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use oarlock_os::off_loop;
+use oarlock_store::{CacheEntry, CacheKey, Owner, Store, uses};
+use oarlock_types::{Call, Event, Notice, Outcome, Product, Uses, Value};
+
+use crate::Notices;
+use crate::rank::Node;
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+
+/// Sends a rank's blobs to a store on S3.
+pub(crate) async fn publish(node: &Node, product: &Product) -> io::Result<()> {
+    let store = node.store.as_ref().filter(|store| store.is_remote());
+    let (Some(store), Some(value), Some(call)) = (store, product.value.clone(), node.spec.job.call()) else {
+        return Ok(());
+    };
+    let (theirs, owner, before) = (store.clone(), Owner(call.job.clone()), store.progress.get());
+    let mut publishing = pin!(off_loop(move || theirs.publish(&owner, &value)));
+    loop {
+        let published = tokio::time::timeout(PROGRESS_EVERY, &mut publishing).await;
+        let (done, total) = store.progress.get();
+        node.notices.send(Notice::Progress(done - before.0, total - before.0));
+        if let Ok(published) = published {
+            return published;
+        }
+    }
+}
+
+/// Of one attempt's ranks, on all nodes.
+#[derive(Default)]
+pub(crate) struct Products {
+    values: BTreeMap<u32, (Option<Value>, bool)>,
+    /// What any of them used.
+    all: Product,
+}
+
+impl Products {
+    pub(crate) fn add(&mut self, rank: u32, product: Product) {
+        self.values.insert(rank, (product.value, product.bound_to_run));
+        self.all.libraries.extend(product.libraries);
+        self.all.modules.extend(product.modules);
+    }
+
+    /// Picks the value that counts, and caches it where that is asked for and safe.
+    pub(crate) async fn settle(mut self, task: &str, call: &Call, outcome: &Outcome, store: Option<Store>, notices: &Notices) -> Event {
+        let rank = match outcome {
+            Outcome::Succeeded { result_rank, .. } => *result_rank,
+            Outcome::Failed { failure, .. } => failure.rank,
+            Outcome::Cancelled { .. } => None,
+        };
+        let (value, bound_to_run) = rank.and_then(|rank| self.values.remove(&rank)).unwrap_or_default();
+        if !matches!(outcome, Outcome::Succeeded { .. }) {
+            return Event::Produced { value, uses: Uses::default() };
+        }
+        let uses = uses::resolve(&call.setting, self.all.libraries, self.all.modules);
+        if let Some((parts, store)) = call.cache.clone().zip(store).filter(|_| !bound_to_run) {
+            let key = CacheKey::new(task, &parts);
+            let entry = CacheEntry { job: call.job.clone(), parts, uses: uses.clone(), value: value.clone() };
+            if let Err(error) = off_loop(move || store.remember(&key, &entry)).await {
+                notices.warn(format!("the result of {task} is not cached: {error}"));
+            }
+        }
+        Event::Produced { value, uses }
+    }
+}

@@ -1,0 +1,91 @@
+//! `oarlock run` and `oarlock resume`. They run the user's code, so Python takes over once the options are read.
+
+use serde::Serialize;
+
+use crate::Error;
+
+#[derive(clap::Args, Serialize)]
+pub(crate) struct Options {
+    /// Use this profile of oarlock.toml
+    #[arg(long, value_name = "PROFILE")]
+    on: Option<String>,
+    /// Print the run's id, and let it go on in the background
+    #[arg(long)]
+    detach: bool,
+    /// Print one JSON object, and everything else on standard error
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args, Serialize)]
+#[command(after_help = "`oarlock run FILE NAME --help` lists the inputs of NAME.")]
+pub(crate) struct RunArgs {
+    #[command(flatten)]
+    #[serde(flatten)]
+    options: Options,
+    /// Inputs in YAML, TOML or JSON; flags win over them
+    #[arg(long, value_name = "FILE")]
+    config: Option<String>,
+    /// Say what is cached and what would run, and run no task
+    #[arg(long, conflicts_with = "detach")]
+    dry_run: bool,
+    /// Run every task, and replace its cached result
+    #[arg(long)]
+    no_cache: bool,
+    /// The Python file, a workflow or task in it, and its inputs: --epochs 5, or --hp.lr 0.1 for a field
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "FILE NAME [--INPUT VALUE]")]
+    words: Vec<String>,
+    /// The options that stood among the inputs.
+    #[arg(skip)]
+    late: Vec<&'static str>,
+}
+
+#[derive(clap::Args, Serialize)]
+pub(crate) struct ResumeArgs {
+    /// A run's id, the start of one, or `last`
+    run: String,
+    #[command(flatten)]
+    #[serde(flatten)]
+    options: Options,
+}
+
+/// What `oarlock._command` is to do.
+#[derive(Serialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub(crate) enum ForPython {
+    Run(RunArgs),
+    Resume(ResumeArgs),
+}
+
+impl RunArgs {
+    /// People put options last, too. Those that matter before the file is loaded are taken out here, up to a `--`.
+    pub(crate) fn gather_options(mut self) -> Result<Self, Error> {
+        let mut words = std::mem::take(&mut self.words).into_iter();
+        while let Some(word) = words.next() {
+            let (name, value) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value.into())));
+            let (name, flag) = match (name, value) {
+                ("--json", None) => ("json", &mut self.options.json),
+                ("--detach", None) => ("detach", &mut self.options.detach),
+                ("--dry-run", None) => ("dry_run", &mut self.dry_run),
+                ("--no-cache", None) => ("cache", &mut self.no_cache),
+                ("--on", value) => {
+                    self.options.on = Some(value.or_else(|| words.next()).ok_or(Error::Usage("--on needs a profile".into()))?);
+                    ("on", &mut true)
+                }
+                _ => {
+                    let rest = if word == "--" { words.by_ref().collect() } else { Vec::new() };
+                    self.words.extend([word].into_iter().chain(rest));
+                    continue;
+                }
+            };
+            *flag = true;
+            self.late.push(name);
+        }
+        match self.words.first() {
+            _ if self.dry_run && self.options.detach => Err(Error::Usage("--dry-run and --detach cannot be used together".into())),
+            Some(file) if file.starts_with('-') => Err(Error::Usage(format!("`oarlock run` has no option {file}; inputs come after FILE and NAME"))),
+            Some(_) => Ok(self),
+            None => Err(Error::Usage("name the file to run".into())),
+        }
+    }
+}

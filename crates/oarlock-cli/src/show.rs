@@ -1,0 +1,120 @@
+//! `oarlock show`.
+
+use std::io::{self, Write};
+
+use oarlock_store::{JobView, RunView, Status};
+use oarlock_types::{NodeStart, StartMode, counted, short_job_id};
+
+use crate::lookup::{Target, local_time, print_json, took};
+use crate::{Error, printable};
+
+const MOST_JOBS: usize = 40;
+const LONGEST_VALUE: usize = 400;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: &Args) -> Result<(), Error> {
+    let found = args.target.find()?;
+    let mut run = found.view;
+    run.describe(&found.run.store);
+    if args.json {
+        return Ok(print_json(&run)?);
+    }
+    let job = run.jobs.first().filter(|_| found.job.is_some());
+    let facts = [
+        ("run", Some(run.run.clone())),
+        ("name", Some(run.name.clone())),
+        ("experiment", run.experiment.clone()),
+        ("job", job.map(|job| format!("{} of {}", job.id, job.task))),
+        ("status", Some(run.status.name().into())),
+        ("started", Some(local_time(run.created))),
+        ("took", Some(took(run.created, run.ended))),
+        ("resumed", (run.generation > 0).then(|| counted(run.generation, "time"))),
+        ("inputs", run.inputs.as_ref().filter(|inputs| *inputs != &serde_json::json!({})).map(abridged)),
+        ("result", run.result.as_ref().map(abridged)),
+    ];
+    let mut lines: Vec<_> = facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:8} {}", fact?))).collect();
+    match &run.jobs[..] {
+        [job] if found.job.is_some() || run.beginning.is_job => lines.extend(notes(job).chain(attempts(job))),
+        [] => {}
+        _ => lines.extend(table(&run)),
+    }
+    lines.extend(run.error.map(|error| format!("\nerror: {error}")));
+    Ok(writeln!(io::stdout(), "{}", printable(&lines.join("\n")))?)
+}
+
+pub(crate) fn abridged(value: &serde_json::Value) -> String {
+    let text = value.to_string();
+    match text.char_indices().nth(LONGEST_VALUE) {
+        Some((end, _)) => format!("{} ... (--json has all of it)", &text[..end]),
+        None => text,
+    }
+}
+
+fn notes(job: &JobView) -> impl Iterator<Item = String> {
+    let hit = job.cached_from.iter().map(|from| format!("cached   from job {}", short_job_id(from)));
+    hit.chain(job.miss.iter().map(|reason| format!("miss     {reason}")))
+}
+
+/// Where there are too many, those that did not succeed come first.
+fn table(run: &RunView) -> Vec<String> {
+    let mut jobs: Vec<_> = run.jobs.iter().enumerate().collect();
+    jobs.sort_by_key(|(_, job)| [Status::Failed, Status::Running].iter().position(|status| *status == job.status).unwrap_or(2));
+    jobs.truncate(MOST_JOBS);
+    jobs.sort_by_key(|(index, _)| *index);
+    let row = |[job, status, took, attempts, task]: [&str; 5]| format!("{job:21}  {status:9}  {took:>7}  {attempts:>8}  {task}");
+    let mut lines = vec![String::new(), row(["JOB", "STATUS", "TOOK", "ATTEMPTS", "TASK"])];
+    for (_, job) in jobs {
+        let time = job.attempts.first().zip(job.attempts.last()).map(|(first, last)| took(first.started, last.ended));
+        let status = if job.cached { "cached" } else { job.status.name() };
+        let count = job.attempts.len().to_string();
+        lines.push(row([short_job_id(&job.id), status, &time.unwrap_or_default(), &count, &job.task.replace('\n', " ")]));
+        lines.extend(job.miss.iter().map(|reason| format!("  miss: {reason}")));
+        lines.extend(job.failure.iter().map(|failure| format!("  failed: {}", failure.message)));
+    }
+    if run.jobs.len() > MOST_JOBS {
+        lines.push(format!("... and {} more; --json lists them", run.jobs.len() - MOST_JOBS));
+    }
+    lines
+}
+
+fn attempts(job: &JobView) -> Vec<String> {
+    let mut lines = Vec::new();
+    for attempt in &job.attempts {
+        let size = format!("{} on {}", counted(attempt.world_size, "rank"), counted(attempt.nodes, "node"));
+        lines.push(format!(
+            "\nattempt {}: {size}, {}",
+            attempt.attempt,
+            took(attempt.started, attempt.ended)
+        ));
+        let mut starts: Vec<_> = attempt.starts.iter().map(how_started).collect();
+        starts.sort();
+        starts.dedup();
+        lines.extend(starts);
+        lines.extend(attempt.failure.as_ref().map(|failure| format!("  failed: {}", failure.message)));
+    }
+    lines
+}
+
+fn how_started(start: &NodeStart) -> String {
+    let mut text = String::from(match start.mode {
+        StartMode::Forked => "  start: forked",
+        StartMode::Standby => "  start: standby interpreters",
+        StartMode::Fresh => "  start: fresh interpreters",
+    });
+    if !start.preloaded.is_empty() {
+        text += &format!(", with {} preloaded", start.preloaded.join(", "));
+    }
+    match (&start.reason, start.mode) {
+        (Some(reason), StartMode::Fresh) => format!("{text}, because {reason}"),
+        (Some(reason), _) => format!("{text}\n  not preloaded at first: {reason}"),
+        (None, _) => text,
+    }
+}

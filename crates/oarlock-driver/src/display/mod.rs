@@ -1,0 +1,11 @@
+//! The terminal: ranks' output, Oarlock's own lines, and the live table below them.
+
+mod console;
+mod live;
+mod table;
+
+pub use self::console::{Console, Labels, Screen};
+pub use self::live::shown_ranks;
+pub(crate) use self::live::{Feed, Live, Shown};
+pub(crate) use self::table::Table;
+pub use self::table::transfer_line;

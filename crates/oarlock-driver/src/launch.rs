@@ -1,0 +1,98 @@
+//! Runs a launched script to its end.
+
+use std::io::Write;
+use std::rc::Rc;
+
+use oarlock_os::{Scratch, off_loop};
+use oarlock_store::Journal;
+use oarlock_types::{Event, FailureReport, Installation, Location, Outcome, RunId};
+
+use crate::agents::Agents;
+use crate::display::{Labels, Live};
+use crate::nodes::Plan;
+use crate::supervisor::{Interrupt, Supervision};
+use crate::{Error, Job};
+
+pub struct Launched {
+    pub outcome: Outcome,
+    /// If the job failed.
+    pub report: Option<String>,
+}
+
+/// Whether the job could start.
+pub fn check(job: &Job) -> Result<(), Error> {
+    Plan::check(job).map(drop)
+}
+
+/// A `detached` launcher prints its run's id once there is one, and nothing after that.
+pub fn launch(job: Job, location: Location, installation: Installation, detached: bool) -> Result<Launched, Error> {
+    let scratch = Scratch::create()?;
+    let launched = oarlock_os::block_on(async {
+        let mut signals = oarlock_os::signals(&job.spec.stop_signals)?;
+        check(&job)?;
+        let live = Rc::new(Live::start(labels(&job), detached)?);
+        let agents = Agents::new(installation, &scratch, live.clone())?;
+        let (interrupt, mut interrupts) = tokio::sync::mpsc::unbounded_channel();
+        let launched = tokio::select! {
+            launched = run(job, location, &agents, &mut interrupts, detached) => launched,
+            () = async {
+                while signals.recv().await.is_some_and(|signal| interrupt.send(Interrupt::Signal(signal)).is_ok()) {}
+                std::future::pending().await
+            } => unreachable!("signals are passed on for as long as the job runs"),
+        };
+        tokio::select! {
+            () = async { agents.close().await; live.finish().await } => {}
+            // The job is over, and whoever signals does not want to wait for a stuck terminal.
+            Some(_) = signals.recv() => agents.kill().await,
+        }
+        launched
+    });
+    scratch.remove();
+    launched?
+}
+
+fn labels(job: &Job) -> Labels {
+    let spec = &job.spec;
+    let one = |ranks: &Option<std::collections::BTreeSet<u32>>| ranks.as_ref().is_some_and(|ranks| ranks.len() <= 1);
+    let alone = one(&spec.output.ranks)
+        || (spec.policy.max_nodes == 1 && (spec.ranks_per_node == 1 || one(&spec.output.local_ranks)));
+    // Programs that read torchrun's output get the same bytes from us.
+    if alone { Labels::Alone } else { Labels::OnTerminal }
+}
+
+async fn run(
+    job: Job,
+    location: Location,
+    agents: &Agents,
+    interrupts: &mut tokio::sync::mpsc::UnboundedReceiver<Interrupt>,
+    detached: bool,
+) -> Result<Launched, Error> {
+    let store = crate::open_store(location, &agents.live).await?;
+    let (task, retries) = (job.spec.name.clone(), job.spec.policy.retries);
+    let plan = Plan::new(job, agents, store.as_ref())?;
+    // Where other launchers may share the store, the job's outcome is not this one's to write.
+    let is_all_here = plan.first.nodes_here == plan.first.job.policy.max_nodes;
+    let announce = |run: &RunId| {
+        if detached {
+            writeln!(std::io::stdout(), "{}", run.id).and_then(|()| oarlock_os::fall_silent()).ok();
+        }
+    };
+    let finished = Supervision::new(plan, agents, String::new()).run(interrupts, &announce).await?;
+    let run = store.zip(finished.recorded).map(|(store, id)| store.run(id));
+    let id = run.as_ref().map(|run| run.id.script_job());
+    if let Some(run) = run {
+        if finished.agent_died && is_all_here {
+            let journal = Journal::open(&run, 0);
+            journal.record(id.as_deref(), Event::Ended { outcome: finished.outcome.clone() });
+            journal.close().await.ok();
+        }
+        off_loop(move || run.summarise()).await.ok();
+    }
+    let report = match &finished.outcome {
+        Outcome::Failed { attempt, failure } => {
+            Some(FailureReport { task: &task, failure, attempt: *attempt, retries, job: id.as_deref(), resumable: false }.to_string())
+        }
+        _ => None,
+    };
+    Ok(Launched { outcome: finished.outcome, report })
+}

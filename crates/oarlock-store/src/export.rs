@@ -1,0 +1,140 @@
+//! A value for people and other programs: as plain JSON, and as files. Nothing is unpickled.
+
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use fs_err::File;
+use oarlock_types::{Blob, Value};
+use serde::Deserialize;
+use serde_json::{Map, Value as Json, json};
+
+use crate::Store;
+use crate::values::Data;
+
+const RESULT: &str = "result.json";
+const ARRAYS: &str = "arrays.safetensors";
+
+#[derive(Deserialize)]
+struct Document {
+    tree: Json,
+    #[serde(default)]
+    blobs: Vec<Blob>,
+    #[serde(default)]
+    files: Vec<Data>,
+    #[serde(default)]
+    arrays: Vec<Array>,
+}
+
+#[derive(Deserialize)]
+struct Array {
+    blob: usize,
+    start: u64,
+    size: u64,
+    /// As safetensors has them.
+    dtype: String,
+    shape: Vec<u64>,
+}
+
+/// Drops the tags that make the tree exact. `leaf` gets each tagged node that has no plain form, and its path.
+fn plain(node: Json, path: &str, leaf: &mut impl FnMut(&str, Map<String, Json>) -> Json) -> Json {
+    let below = |name: &dyn std::fmt::Display| if path.is_empty() { name.to_string() } else { format!("{path}.{name}") };
+    let mut fields = match node {
+        Json::Array(items) => return items.into_iter().enumerate().map(|(at, item)| plain(item, &below(&at), leaf)).collect(),
+        Json::Object(fields) => fields,
+        scalar => return scalar,
+    };
+    let tag = fields.get("$").and_then(Json::as_str).map(String::from);
+    let mut take = |name| fields.shift_remove(name).unwrap_or_default();
+    match tag.as_deref() {
+        None => fields.into_iter().map(|(name, item)| (name.clone(), plain(item, &below(&name), leaf))).collect(),
+        Some("tuple" | "set" | "frozenset") => plain(take("items"), path, leaf),
+        Some("record") => plain(take("fields"), path, leaf),
+        Some("enum") => plain(take("value"), path, leaf),
+        Some("int" | "float" | "path" | "job") => take("text"),
+        Some("dict") => {
+            let pairs = serde_json::from_value::<Vec<(Json, Json)>>(take("items")).unwrap_or_default();
+            let entry = |(key, item)| {
+                let key = plain(key, path, leaf);
+                let key = key.as_str().map_or_else(|| key.to_string(), String::from);
+                (key.clone(), plain(item, &below(&key), leaf))
+            };
+            pairs.into_iter().map(entry).collect()
+        }
+        Some(_) => leaf(path, fields),
+    }
+}
+
+fn described(mut node: Map<String, Json>) -> Json {
+    let kind = node.shift_remove("$").unwrap_or_default();
+    node.shift_remove("index");
+    [("kind".into(), kind)].into_iter().chain(node).collect()
+}
+
+impl Store {
+    fn parse(&self, value: &Value) -> io::Result<Document> {
+        Ok(serde_json::from_slice(&self.document(value)?)?)
+    }
+
+    /// Files, arrays and other objects are only described.
+    pub fn plain(&self, value: &Value) -> io::Result<Json> {
+        Ok(plain(self.parse(value)?.tree, "", &mut |_, node| described(node)))
+    }
+
+    /// Writes a value that `retrieve` has brought into `dir`, and returns what it wrote. It replaces nothing.
+    pub fn export(&self, value: &Value, dir: &Path) -> io::Result<Vec<PathBuf>> {
+        let Document { tree, blobs, files, arrays } = self.parse(value)?;
+        let (mut trees, mut named_arrays) = (Vec::new(), Vec::new());
+        let mut taken = std::collections::HashSet::from([RESULT.to_owned(), ARRAYS.into()]);
+        let result = plain(tree, "", &mut |path, mut node| {
+            let index = node.get("index").and_then(Json::as_u64).map_or(usize::MAX, |index| index as usize);
+            match (node["$"].as_str(), files.get(index), arrays.get(index)) {
+                (Some("file" | "dir"), Some(Data::Tree(tree)), _) => {
+                    let numbered = (2..).map(|count| format!("{count}-{}", tree.name));
+                    let mut names = [tree.name.clone(), format!("{path}-{}", tree.name)].into_iter().chain(numbered);
+                    let name = names.find(|name| !name.contains('/') && taken.insert(name.clone())).unwrap_or_default();
+                    node.insert("path".into(), name.clone().into());
+                    trees.push((dir.join(name), tree));
+                }
+                (Some("array" | "tensor"), _, Some(array)) => {
+                    let key = if path.is_empty() { "result" } else { path };
+                    node.extend([("path".into(), ARRAYS.into()), ("key".into(), key.into())]);
+                    named_arrays.push((key.to_owned(), array));
+                }
+                _ => {}
+            }
+            described(node)
+        });
+        let arrays_file = (!named_arrays.is_empty()).then(|| dir.join(ARRAYS));
+        let paths = [dir.join(RESULT)].into_iter().chain(arrays_file.clone());
+        let paths: Vec<_> = paths.chain(trees.iter().map(|(path, _)| path.clone())).collect();
+        if let Some(path) = paths.iter().find(|path| path.symlink_metadata().is_ok()) {
+            return Err(io::Error::other(format!("{} exists already; name another directory", path.display())));
+        }
+        fs_err::create_dir_all(dir)?;
+        trees.iter().try_for_each(|(path, tree)| self.blobs.lay_out(tree, path, false, 0o644).map(drop))?;
+        arrays_file.map_or(Ok(()), |path| self.write_arrays(&named_arrays, &blobs, &path))?;
+        writeln!(File::create_new(&paths[0])?, "{result:#}")?;
+        Ok(paths)
+    }
+
+    fn write_arrays(&self, arrays: &[(String, &Array)], blobs: &[Blob], path: &Path) -> io::Result<()> {
+        let (mut header, mut end) = (Map::new(), 0);
+        for (name, array) in arrays {
+            let entry = json!({"dtype": array.dtype, "shape": array.shape, "data_offsets": [end, end + array.size]});
+            if header.insert(name.clone(), entry).is_some() {
+                return Err(io::Error::other(format!("two of the result's arrays would be named {name}")));
+            }
+            end += array.size;
+        }
+        let mut header = serde_json::to_vec(&header)?;
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let mut file = File::create_new(path)?;
+        file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
+        for (_, array) in arrays {
+            let mut blob = self.blobs.open(blobs.get(array.blob).ok_or(io::ErrorKind::InvalidData)?)?;
+            blob.seek(SeekFrom::Start(array.start))?;
+            io::copy(&mut blob.file_mut().take(array.size), file.file_mut())?;
+        }
+        Ok(())
+    }
+}

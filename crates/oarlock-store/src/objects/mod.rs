@@ -1,0 +1,66 @@
+//! The few operations that a directory and a bucket have in common. Keys are relative, with slashes.
+
+mod aws;
+mod directory;
+mod growing;
+mod s3;
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use jiff::Timestamp;
+
+pub(crate) use self::aws::endpoint;
+pub(crate) use self::directory::{Directory, absent_is_none};
+pub(crate) use self::growing::{Appender, Growing};
+pub(crate) use self::s3::Bucket;
+pub use self::s3::Progress;
+
+pub(crate) struct Listed {
+    /// Below the prefix that was listed.
+    pub(crate) name: String,
+    pub(crate) size: u64,
+    pub(crate) modified: Timestamp,
+}
+
+pub(crate) trait Objects: Send + Sync {
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
+    fn get_range(&self, key: &str, range: Range<u64>) -> io::Result<Vec<u8>>;
+    /// Readers see all of it or none.
+    fn put(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
+    /// Like `put`, but false if the key exists.
+    fn create(&self, key: &str, bytes: &[u8]) -> io::Result<bool>;
+    /// Everything below `prefix`, at any depth.
+    fn list(&self, prefix: &str) -> io::Result<Vec<Listed>>;
+    /// The names of the directories right below `prefix`.
+    fn directories(&self, prefix: &str) -> io::Result<Vec<String>>;
+    /// A key that does not exist is no error.
+    fn delete(&self, keys: &[String]) -> io::Result<()>;
+    fn delete_below(&self, prefix: &str) -> io::Result<()>;
+    /// The writer of a new growing file.
+    fn append_to(&self, name: &str) -> io::Result<Box<dyn Appender>>;
+    /// How many requests are worth having under way at once.
+    fn width(&self) -> usize;
+}
+
+/// Maps `items` on up to `width` threads, and keeps their order.
+pub(crate) fn side_by_side<T: Sync, R: Send>(width: usize, items: &[T], map: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    if width < 2 || items.len() < 2 {
+        return items.iter().map(map).collect();
+    }
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        indexes.map_while(|index| Some((index, map(items.get(index)?)))).collect::<Vec<_>>()
+    };
+    let mut results: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..width.min(items.len())).map(|_| scope.spawn(work)).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<'_, _>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().flat_map(join).collect()
+    });
+    results.sort_unstable_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}

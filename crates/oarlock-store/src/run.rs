@@ -1,0 +1,152 @@
+//! One run's place in the store.
+
+use std::io;
+
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use oarlock_types::{Event, ProcessId, RunId, split_job_id};
+
+use crate::blobs::VIEWS;
+use crate::blobs::pins::PINS;
+use crate::objects::{Growing, Objects};
+use crate::{Journal, Owner, Result, RunReader, RunSummary, RunView, Store};
+
+pub(crate) const RUNS: &str = "runs";
+pub(crate) const JOURNALS: &str = "journals";
+pub(crate) const HEARTBEATS: &str = "alive";
+pub(crate) const LOGS: &str = "logs";
+const CLAIMS: &str = "claims";
+const CANCELLED: &str = "cancelled";
+const SUMMARY: &str = "summary.json";
+const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.6f";
+
+#[derive(Clone)]
+pub struct Run {
+    pub id: RunId,
+    pub store: Store,
+    /// It begins with the time, so listing runs in order opens no file.
+    prefix: String,
+}
+
+/// The requests to cancel that a run has had: each a generation, and a job or the whole run.
+#[derive(Default)]
+pub struct Cancellations(Vec<(u32, String)>);
+
+impl Cancellations {
+    /// A request reaches the work of earlier generations too. An empty `job` asks about the run itself.
+    pub fn cover(&self, generation: u32, job: &str) -> bool {
+        let job = split_job_id(job).1;
+        self.0.iter().any(|(asked, which)| *asked >= generation && (which.is_empty() || which == job))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Run {
+    pub(crate) fn new(store: Store, id: RunId) -> Self {
+        Self { prefix: format!("{RUNS}/{}-{}", id.created.strftime(TIME_FORMAT), id.id), id, store }
+    }
+
+    pub(crate) fn parse_name(name: &str) -> Option<RunId> {
+        let (time, id) = name.split_once('-')?;
+        let created = Offset::UTC.to_timestamp(DateTime::strptime(TIME_FORMAT, time).ok()?).ok()?;
+        Some(RunId { created, id: id.into() })
+    }
+
+    pub(crate) fn objects(&self) -> &dyn Objects {
+        &*self.store.objects
+    }
+
+    pub(crate) fn key(&self, name: &str) -> String {
+        format!("{}/{name}", self.prefix)
+    }
+
+    pub fn view(&self) -> Result<RunView> {
+        RunReader::new(self.clone()).read()
+    }
+
+    /// Of all processes that ask for `name`, one gets `None`, and the others learn which.
+    fn claim(&self, name: &str) -> io::Result<Option<ProcessId>> {
+        let key = self.key(&format!("{CLAIMS}/{name}"));
+        if self.objects().create(&key, &serde_json::to_vec(oarlock_os::this_process())?)? {
+            return Ok(None);
+        }
+        Ok(Some(serde_json::from_slice(&self.objects().get(&key)?.unwrap_or_default())?))
+    }
+
+    /// `None` if this process is the one to drive the generation, or else who is.
+    pub fn claim_generation(&self, generation: u32) -> io::Result<Option<ProcessId>> {
+        let holder = self.claim(&generation.to_string())?;
+        if holder.is_none() && generation > 0 {
+            self.objects().delete(&[self.key(SUMMARY)])?;
+        }
+        Ok(holder)
+    }
+
+    /// `None` if this process is the one to run the job in that generation, or else who is.
+    pub fn claim_job(&self, generation: u32, job: &str) -> io::Result<Option<ProcessId>> {
+        self.claim(&format!("{generation}-{}", split_job_id(job).1))
+    }
+
+    /// `job` is a job's id, or the run's for all of it.
+    pub fn cancel(&self, generation: u32, job: &str) -> io::Result<()> {
+        self.objects().put(&self.key(&format!("{CANCELLED}/{generation}-{}", split_job_id(job).1)), b"")
+    }
+
+    pub fn cancellations(&self) -> io::Result<Cancellations> {
+        let parse = |name: &str| name.split_once('-').and_then(|(number, job)| Some((number.parse().ok()?, job.into())));
+        Ok(Cancellations(self.objects().list(&self.key(CANCELLED))?.iter().filter_map(|each| parse(&each.name)).collect()))
+    }
+
+    pub(crate) fn summary(&self) -> Result<RunSummary> {
+        match self.objects().get(&self.key(SUMMARY))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+            Some(summary) => Ok(summary),
+            None => Ok(self.view()?.summary()),
+        }
+    }
+
+    /// Spares `ls` the journals of a run that has ended.
+    pub fn summarise(&self) -> Result<()> {
+        let view = self.view()?;
+        if view.status.has_ended() {
+            self.objects().put(&self.key(SUMMARY), &serde_json::to_vec(&view.summary()).map_err(io::Error::from)?)?;
+            // A resume that began meanwhile may have looked for the summary too soon.
+            if self.objects().get(&self.key(&format!("{CLAIMS}/{}", view.generation + 1)))?.is_some() {
+                self.objects().delete(&[self.key(SUMMARY)])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The files that were laid out for a job, or for the run's own function.
+    pub fn remove_views(&self, owner: &Owner) -> io::Result<()> {
+        let (run, name) = owner.place();
+        self.store.blobs.directory.delete_below(&format!("{VIEWS}/{run}/{name}"))
+    }
+
+    /// Its blobs go with the next `gc`.
+    pub fn remove(&self) -> io::Result<()> {
+        self.objects().delete_below(&self.prefix)?;
+        self.objects().delete_below(&format!("{PINS}/{}", self.id.id))?;
+        self.store.forget_locally(&self.id.id)
+    }
+
+    /// Drops a job's logs and its hold on its values.
+    pub fn remove_job(&self, generation: u32, job: &str) -> io::Result<()> {
+        let journal = Journal::open(self, generation);
+        journal.record(Some(job), Event::Deleted);
+        journal.close().blocking_recv().map_err(io::Error::other)??;
+        let own = split_job_id(job).1;
+        let logs = Growing::list(self.objects(), &self.key(LOGS))?;
+        let logs = logs.iter().filter(|(name, _)| split_job_id(name).0 == own).flat_map(|(_, file)| file.keys());
+        self.objects().delete(&logs.chain([self.key(SUMMARY)]).collect::<Vec<_>>())?;
+        let pins = format!("{PINS}/{}", self.id.id);
+        for objects in [self.objects(), &self.store.blobs.directory] {
+            let its = objects.list(&pins)?.into_iter().filter(|pin| pin.name.split('.').next() == Some(own));
+            objects.delete(&its.map(|pin| format!("{pins}/{}", pin.name)).collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! Moves values' blobs between this machine and the store, and tells whether they are whole.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use fs_err::File;
+use oarlock_types::{Blob, Document, Place, Value, size};
+use serde::Deserialize;
+
+use crate::blobs::pins::pin;
+use crate::blobs::{MOST_FILES, Reference, TreeFile, key};
+use crate::objects::{Bucket, Objects, side_by_side};
+use crate::{Hash, Owner, Store, Tree};
+
+/// Large blobs have several parts under way each, so more would only cost memory.
+const LARGE_AT_ONCE: usize = 2;
+const LARGE: u64 = 8 << 20;
+
+/// The part of a value's document that says where its data is.
+#[derive(Deserialize)]
+pub(crate) struct Contents {
+    #[serde(default)]
+    blobs: Vec<Blob>,
+    #[serde(default)]
+    pub(crate) files: Vec<Data>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Data {
+    Tree(Tree),
+    Reference(Reference),
+}
+
+impl Contents {
+    pub(crate) fn blobs(&self, value: &Value) -> Vec<Blob> {
+        let trees = self.files.iter().filter_map(|data| if let Data::Tree(tree) = data { Some(tree) } else { None });
+        let in_trees = trees.flat_map(|tree| &tree.files).map(|file| &file.blob);
+        let own = if let Document::Blob(blob) = &value.document { Some(blob) } else { None };
+        self.blobs.iter().chain(in_trees).chain(own).collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    }
+}
+
+fn damaged(blob: &Blob) -> io::Error {
+    let problem = format!("the blob {:.12} of {} is missing or damaged", blob.hash, size::brief(blob.size));
+    io::Error::new(ErrorKind::InvalidData, problem)
+}
+
+impl Store {
+    /// Fails with `InvalidData` if it is damaged.
+    pub(crate) fn document(&self, value: &Value) -> io::Result<Vec<u8>> {
+        let blob = match &value.document {
+            Document::Text(text) => return Ok(text.clone().into()),
+            Document::Blob(blob) => blob,
+        };
+        for objects in [&self.blobs.directory, &*self.objects] {
+            if let Some(bytes) = objects.get(&key(&blob.hash))?
+                && Hash::of_parts(&[&bytes])? == *blob
+            {
+                return Ok(bytes);
+            }
+        }
+        Err(damaged(blob))
+    }
+
+    pub(crate) fn contents(&self, value: &Value) -> io::Result<Contents> {
+        Ok(serde_json::from_slice(&self.document(value)?)?)
+    }
+
+    fn for_each_blob(&self, blobs: &[Blob], act: impl Fn(&Blob) -> io::Result<()> + Sync) -> io::Result<()> {
+        let (large, small): (Vec<_>, Vec<_>) = blobs.iter().partition(|blob| blob.size > LARGE);
+        side_by_side(self.objects.width(), &small, |blob| act(blob)).into_iter().collect::<io::Result<()>>()?;
+        side_by_side(LARGE_AT_ONCE, &large, |blob| act(blob)).into_iter().collect()
+    }
+
+    /// Sends a value that was made on this machine to a store on S3.
+    pub fn publish(&self, owner: &Owner, value: &Value) -> io::Result<()> {
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let blobs = self.contents(value)?.blobs(value);
+        pin(&**bucket, owner, &blobs)?;
+        self.for_each_blob(&blobs, |blob| self.upload(bucket, blob))
+    }
+
+    fn upload(&self, bucket: &Bucket, blob: &Blob) -> io::Result<()> {
+        if bucket.about(&key(&blob.hash))?.is_some_and(|object| object.size == blob.size) {
+            return Ok(());
+        }
+        bucket.upload(&key(&blob.hash), self.blobs.open(blob)?, blob.size)
+    }
+
+    /// Makes sure that a value is whole, on this machine and in the store, and stays so for `owner`.
+    /// Fails with `InvalidData` if it is not.
+    pub fn retrieve(&self, owner: &Owner, value: &Value) -> io::Result<()> {
+        let blobs = self.contents(value)?.blobs(value);
+        self.blobs.pin(owner, &blobs)?;
+        self.bucket.iter().try_for_each(|bucket| pin(&**bucket, owner, &blobs))?;
+        self.for_each_blob(&blobs, |blob| self.fetch(blob))
+    }
+
+    fn fetch(&self, blob: &Blob) -> io::Result<()> {
+        let bucket = match (&self.bucket, self.blobs.verify(blob)?) {
+            (None, true) => return Ok(()),
+            (None, false) => return Err(damaged(blob)),
+            (Some(bucket), true) => return self.upload(bucket, blob),
+            (Some(bucket), false) => bucket,
+        };
+        let object = bucket.about(&key(&blob.hash))?.ok_or_else(|| damaged(blob))?;
+        let mut file = self.blobs.directory.begin()?;
+        bucket.download(&object, &mut file)?;
+        if Hash::of_file(&File::open(file.path())?)? != *blob {
+            bucket.delete(&[key(&blob.hash)])?;
+            return Err(damaged(blob));
+        }
+        self.blobs.adopt(file, blob)
+    }
+
+    /// The first of the value's `copy=False` data that has changed since.
+    pub fn changed_reference(&self, value: &Value) -> io::Result<Option<String>> {
+        let references = self.contents(value)?.files.into_iter();
+        let mut references = references.filter_map(|data| if let Data::Reference(it) = data { Some(it) } else { None });
+        let changed = references.find(|it| self.stamp(&it.location, it.is_dir).ok().as_ref() != Some(&it.stamp));
+        Ok(changed.map(|reference| reference.location))
+    }
+
+    /// Has the value survive a power cut. Those between tasks are left to the kernel, since they can be made again.
+    pub fn sync(&self, value: &Value) -> io::Result<()> {
+        let blobs = if self.is_remote() { Vec::new() } else { self.contents(value)?.blobs(value) };
+        self.for_each_blob(&blobs, |blob| self.blobs.open(blob)?.sync_data())
+    }
+
+    /// The objects that an `s3://` URL names, each with its path below it.
+    fn look_up(&self, url: &str, is_dir: bool) -> io::Result<(Bucket, Vec<(String, object_store::ObjectMeta)>)> {
+        let Ok(Place::S3 { bucket, prefix }) = crate::location::parse_place(url.as_ref(), Path::new("/")) else {
+            return Err(io::Error::new(ErrorKind::InvalidInput, format!("{url} is neither a path nor s3://BUCKET/KEY")));
+        };
+        let bucket = Bucket::open(&bucket, &prefix, self.progress.clone(), true)?;
+        let mut objects = match is_dir {
+            true => bucket.objects("")?,
+            false => bucket.about("")?.map(|object| (String::new(), object)).into_iter().collect(),
+        };
+        // Consoles mark a folder with an empty object of its name.
+        let names = objects.iter().flat_map(|(name, _)| Path::new(name).ancestors().skip(1));
+        let folders: BTreeSet<_> = names.map(Path::to_owned).collect();
+        objects.retain(|(name, object)| object.size > 0 || !folders.contains(Path::new(name)));
+        objects.sort_by(|a, b| a.0.cmp(&b.0));
+        match objects.len() {
+            0 => Err(io::Error::new(ErrorKind::NotFound, format!("{url} does not exist"))),
+            count if count > MOST_FILES => Err(io::Error::other(format!("{url} holds more than {MOST_FILES} files"))),
+            _ => Ok((bucket, objects)),
+        }
+    }
+
+    /// Of the sizes and times, or versions, of data that is not copied.
+    pub fn stamp(&self, location: &str, is_dir: bool) -> io::Result<String> {
+        if !location.contains("://") {
+            return self.blobs.stamp(location.as_ref(), is_dir);
+        }
+        let objects = self.look_up(location, is_dir)?.1;
+        let versions: Vec<_> = objects.iter().map(|(name, it)| (name, it.size, &it.e_tag, &it.version)).collect();
+        Ok(blake3::hash(&serde_json::to_vec(&versions)?).to_string())
+    }
+
+    /// Copies what an `s3://` URL names into this machine's blobs.
+    pub fn import(&self, owner: &Owner, url: &str, is_dir: bool) -> io::Result<Tree> {
+        let (bucket, objects) = self.look_up(url, is_dir)?;
+        let width = if objects.iter().any(|(_, object)| object.size > LARGE) { LARGE_AT_ONCE } else { bucket.width() };
+        let files = side_by_side(width, &objects, |(path, object)| {
+            let mut file = self.blobs.directory.begin()?;
+            bucket.download(object, &mut file)?;
+            let blob = Hash::of_file(&File::open(file.path())?)?;
+            self.blobs.pin(owner, [&blob])?;
+            self.blobs.adopt(file, &blob)?;
+            Ok(TreeFile { path: path.clone(), blob, executable: false })
+        });
+        let files = files.into_iter().collect::<io::Result<Vec<_>>>()?;
+        let parents = files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
+        let directories: BTreeSet<_> = parents.map(|dir| dir.to_string_lossy().into_owned()).collect();
+        let name = url.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into();
+        Ok(Tree { name, files, directories: is_dir.then(|| directories.into_iter().collect()) })
+    }
+}

@@ -1,0 +1,181 @@
+//! A run's state, folded from its journals. This is the shape that `--json` prints.
+
+mod reader;
+mod take;
+
+use jiff::Timestamp;
+use oarlock_types::{Beginning, Failure, FailureReport, NodeStart, Outcome, Value, short_job_id, split_job_id};
+use serde::{Deserialize, Serialize};
+
+pub use self::reader::RunReader;
+pub use self::take::Take;
+use crate::{Error, Result, Store};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl Status {
+    pub fn of(outcome: &Outcome) -> Self {
+        match outcome {
+            Outcome::Succeeded { .. } => Self::Succeeded,
+            Outcome::Failed { .. } => Self::Failed,
+            Outcome::Cancelled { .. } => Self::Cancelled,
+        }
+    }
+
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+
+    pub fn name(self) -> &'static str {
+        ["pending", "running", "succeeded", "failed", "cancelled"][self as usize]
+    }
+}
+
+#[derive(Serialize)]
+pub struct RunView {
+    pub run: String,
+    pub name: String,
+    pub experiment: Option<String>,
+    pub status: Status,
+    pub created: Timestamp,
+    pub ended: Option<Timestamp>,
+    /// How often it was resumed.
+    #[serde(rename = "resumed")]
+    pub generation: u32,
+    /// These two are filled in by `describe`.
+    pub inputs: Option<serde_json::Value>,
+    pub result: Option<serde_json::Value>,
+    pub error: Option<String>,
+    pub jobs: Vec<JobView>,
+    /// Those that the workflow no longer called when it was resumed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub earlier_jobs: Vec<JobView>,
+    #[serde(skip)]
+    pub beginning: Beginning,
+    #[serde(skip)]
+    pub value: Option<Value>,
+    /// The workflow's function may still call tasks.
+    #[serde(skip)]
+    pub is_driven: bool,
+    /// No driver or agent holds a job that these journals do not show yet.
+    #[serde(skip)]
+    pub is_settled: bool,
+}
+
+#[derive(Serialize)]
+pub struct JobView {
+    pub id: String,
+    pub task: String,
+    pub parent: Option<String>,
+    /// The jobs whose results were among its inputs, as handles.
+    pub after: Vec<String>,
+    pub status: Status,
+    pub cached: bool,
+    /// The job whose result the cache gave.
+    pub cached_from: Option<String>,
+    /// Why no stored result would do.
+    pub miss: Vec<String>,
+    pub retries: u32,
+    pub failure: Option<Failure>,
+    pub attempts: Vec<AttemptView>,
+    /// One for each generation that called it.
+    #[serde(skip)]
+    pub takes: Vec<Take>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct AttemptView {
+    pub attempt: u32,
+    pub world_size: u32,
+    pub nodes: u32,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    pub starts: Vec<NodeStart>,
+    pub failure: Option<Failure>,
+}
+
+/// A line of `ls`.
+#[derive(Serialize, Deserialize)]
+pub struct RunSummary {
+    pub run: String,
+    pub name: String,
+    pub experiment: Option<String>,
+    pub status: Status,
+    pub created: Timestamp,
+    pub ended: Option<Timestamp>,
+    pub job_count: usize,
+    pub cached_count: usize,
+}
+
+impl RunView {
+    pub(crate) fn summary(&self) -> RunSummary {
+        RunSummary {
+            run: self.run.clone(),
+            name: self.name.clone(),
+            experiment: self.experiment.clone(),
+            status: self.status,
+            created: self.created,
+            ended: self.ended,
+            job_count: self.jobs.len(),
+            cached_count: self.jobs.iter().filter(|job| job.cached).count(),
+        }
+    }
+
+    /// Reads the inputs and the result, which may lie in blobs. One that is damaged is left out.
+    pub fn describe(&mut self, store: &Store) {
+        self.inputs = self.beginning.inputs.as_ref().and_then(|value| store.plain(value).ok());
+        self.result = self.value.as_ref().and_then(|value| store.plain(value).ok());
+    }
+
+    pub fn all_jobs(&self) -> impl Iterator<Item = &JobView> {
+        self.jobs.iter().chain(&self.earlier_jobs)
+    }
+
+    /// The job that `query` names after the run's id and a hyphen, by the start of its id or by its task.
+    pub fn job(&self, query: &str) -> Result<Option<&JobView>> {
+        let wanted = split_job_id(query).1;
+        let mut found: Vec<_> = self.jobs.iter().filter(|job| job.task == wanted).collect();
+        if found.is_empty() {
+            found.extend(self.all_jobs().filter(|job| split_job_id(&job.id).1.starts_with(wanted)));
+        }
+        match found[..] {
+            _ if wanted.is_empty() => Ok(None),
+            [job] => Ok(Some(job)),
+            [] => Err(Error::NoSuchJob { query: wanted.into(), run: self.run.clone() }),
+            _ => {
+                let ids = found.iter().take(8).map(|job| short_job_id(&job.id).into()).collect();
+                Err(Error::Ambiguous { query: query.into(), ids })
+            }
+        }
+    }
+
+    /// Turns this into the view of one of its jobs.
+    pub fn narrow(&mut self, id: &str) {
+        self.jobs.append(&mut self.earlier_jobs);
+        self.jobs.retain(|job| job.id == id);
+        if let Some((job, take)) = self.jobs.first().and_then(|job| Some((job, job.takes.last()?))) {
+            (self.status, self.ended, self.error) = (job.status, take.ended, job.report(self.beginning.origin.is_some()));
+            self.beginning.inputs.clone_from(&take.inputs);
+            self.value = take.value.clone().filter(|_| job.status == Status::Succeeded);
+        }
+    }
+}
+
+impl JobView {
+    pub fn report(&self, resumable: bool) -> Option<String> {
+        let take = self.takes.last()?;
+        let Some(Outcome::Failed { attempt, failure }) = &take.outcome else { return None };
+        let first_attempt = take.attempts.first().map_or(0, |first| first.attempt);
+        let retries = first_attempt + self.retries;
+        Some(FailureReport { task: &self.task, failure, attempt: *attempt, retries, job: Some(&self.id), resumable }.to_string())
+    }
+}

@@ -1,0 +1,141 @@
+//! What one generation of a run did with one job.
+
+use jiff::Timestamp;
+use oarlock_types::{Event, Failure, FailureKind, Holding, Outcome, Uses, Value};
+
+use super::{AttemptView, JobView, Status};
+
+#[derive(Clone, Default)]
+pub struct Take {
+    pub generation: u32,
+    pub key: Option<String>,
+    pub holds: Holding,
+    pub outcome: Option<Outcome>,
+    /// The result, or the exception.
+    pub value: Option<Value>,
+    pub uses: Uses,
+    pub inputs: Option<Value>,
+    pub ended: Option<Timestamp>,
+    /// Its parent has seen it fail.
+    pub handled: bool,
+    pub(super) attempts: Vec<AttemptView>,
+    /// When, and as which line of its journal.
+    pub(super) called: Option<(Timestamp, usize)>,
+    pub(super) parent: Option<String>,
+    pub(super) reused_from: Option<String>,
+    /// The journals of the driver and the agent that answer for it.
+    pub(super) driver: Option<usize>,
+    pub(super) agent: Option<usize>,
+    task: String,
+    retries: u32,
+    after: Vec<String>,
+    miss: Vec<String>,
+}
+
+impl Take {
+    /// Clocks differ, so nothing here depends on the order in which journals are read.
+    pub(super) fn apply(&mut self, journal: usize, line: usize, time: Timestamp, event: Event) {
+        match event {
+            Event::Called { task, retries, parent, inputs, after } => {
+                (self.task, self.retries, self.parent, self.inputs, self.after) = (task, retries, parent, inputs, after);
+                (self.called, self.driver) = (Some((time, line)), Some(journal));
+            }
+            Event::Missed { reasons } => self.miss.extend(reasons),
+            Event::Reused { key, from } => (self.key, self.reused_from) = (Some(key), Some(from)),
+            Event::Taken { key, holds } => (self.key, self.holds, self.agent) = (Some(key), holds, Some(journal)),
+            Event::AttemptStarted { attempt, world_size, nodes } => self.attempts.push(AttemptView {
+                attempt,
+                world_size,
+                nodes,
+                started: time,
+                ended: None,
+                starts: Vec::new(),
+                failure: None,
+            }),
+            Event::RanksStarted { attempt, start } => {
+                if let Some(view) = self.attempt(attempt) {
+                    // A node reports again when one of its ranks had to start afresh.
+                    view.starts.retain(|earlier| earlier.node != start.node);
+                    view.starts.push(start);
+                }
+            }
+            Event::AttemptEnded { attempt, failure, .. } => {
+                if let Some(view) = self.attempt(attempt) {
+                    (view.ended, view.failure) = (Some(time), failure);
+                }
+            }
+            Event::Produced { value, uses } => (self.value, self.uses) = (value, uses),
+            // The driver speaks for an agent that died, which may have had the last word after all.
+            Event::Ended { outcome } if self.outcome.is_none() || self.agent == Some(journal) => {
+                (self.outcome, self.ended) = (Some(outcome), Some(time));
+            }
+            Event::Handled => self.handled = true,
+            _ => {}
+        }
+    }
+
+    fn attempt(&mut self, number: u32) -> Option<&mut AttemptView> {
+        self.attempts.iter_mut().rfind(|view| view.attempt == number)
+    }
+
+    /// Whoever answered for it is dead.
+    pub(super) fn lose(&mut self) {
+        let failure = Failure::new(FailureKind::NodeLost, "its agent died without recording an outcome");
+        self.outcome = Some(match self.attempts.last() {
+            Some(_) => Outcome::Failed { attempt: None, failure },
+            None => Outcome::CANCELLED,
+        });
+        let last_word = self.attempts.last().map(|last| last.ended.unwrap_or(last.started));
+        self.ended = last_word.or(self.called.map(|(time, _)| time));
+    }
+
+    /// An attempt whose agent died ends with the job.
+    pub(super) fn close_attempts(&mut self) {
+        if let Some((open, outcome)) = self.attempts.last_mut().filter(|last| last.ended.is_none()).zip(self.outcome.as_mut()) {
+            open.ended = self.ended;
+            if let Outcome::Failed { attempt, failure } = outcome {
+                (*attempt, open.failure) = (Some(open.attempt), Some(failure.clone()));
+            }
+        }
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.agent.is_some()
+    }
+
+    pub fn status(&self) -> Status {
+        match &self.outcome {
+            Some(outcome) => Status::of(outcome),
+            None if self.agent.is_some() => Status::Running,
+            None => Status::Pending,
+        }
+    }
+}
+
+impl JobView {
+    /// `takes` are in order of generation, and there is one at least.
+    pub(super) fn new(id: String, takes: Vec<Take>) -> Option<Self> {
+        let last = takes.last()?;
+        // A resumed run waits for a job that is still running, or takes its result.
+        let made = takes.iter().rfind(|take| take.reused_from.as_ref() != Some(&id)).unwrap_or(last);
+        let is_running = takes.iter().any(|take| take.status() == Status::Running);
+        let named = takes.iter().rfind(|take| take.called.is_some())?;
+        Some(Self {
+            task: named.task.clone(),
+            parent: named.parent.clone(),
+            after: named.after.clone(),
+            retries: named.retries,
+            status: if is_running { Status::Running } else { last.status() },
+            cached: made.reused_from.is_some(),
+            cached_from: made.reused_from.clone(),
+            miss: made.miss.clone(),
+            failure: match &last.outcome {
+                Some(Outcome::Failed { failure, .. }) => Some(failure.clone()),
+                _ => None,
+            },
+            attempts: takes.iter().flat_map(|take| take.attempts.clone()).collect(),
+            id,
+            takes,
+        })
+    }
+}

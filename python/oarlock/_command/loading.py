@@ -1,0 +1,91 @@
+"""Loads the user's file just as `python FILE` would, short of its `if __name__ == "__main__":` block."""
+
+import ast
+import difflib
+import importlib
+import linecache
+import os
+import sys
+import types
+from typing import Any
+
+from oarlock import _task
+from oarlock._code.module import is_main_test
+from oarlock._command import WrongCall
+from oarlock._task import Runnable, Workflow
+
+
+class _NotMain(ast.NodeTransformer):
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        return ast.copy_location(ast.Constant(False), node) if is_main_test(node) else node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        """Functions stay as they are, so that both ways of running the file share the cache."""
+        return node
+
+
+def script(file: str, path: list[str] | None = None, package: str | None = None) -> types.ModuleType:
+    try:
+        with open(file, "rb") as source:
+            text = source.read()
+    except OSError as error:
+        raise WrongCall(f"cannot open {file}: {error.strerror}") from None
+    main = types.ModuleType("__main__")
+    main.__file__, main.__package__ = os.path.abspath(file), package
+    sys.path[:] = path or [os.path.dirname(os.path.realpath(file)), *sys.path[not sys.flags.safe_path :]]
+    sys.modules["__main__"], sys.argv[:] = main, [file]
+    code = compile(_NotMain().visit(ast.parse(text, main.__file__)), main.__file__, "exec", dont_inherit=True)
+    # Tracebacks then quote this source, even after an edit.
+    linecache.getlines(main.__file__)
+    _task.loading = file
+    try:
+        exec(code, vars(main))
+    finally:
+        _task.loading = None
+    return main
+
+
+def suggestion(word: str, choices: list[str], spell: str = "{}") -> str:
+    close = difflib.get_close_matches(word.lower(), choices, 1, 0.5) or difflib.get_close_matches(
+        word, choices, 1, 0.5
+    )
+    if close:
+        return f"did you mean {spell.format(close[0])}?"
+    return (
+        f"there {'is' if len(choices) == 1 else 'are'} {', '.join(map(spell.format, choices[:30])) or 'none'}"
+    )
+
+
+def pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[..., object]:
+    """Without a name, the file's only workflow, or else its only task."""
+    found = {key: each for key, each in vars(module).items() if isinstance(each, Runnable)}
+    likely: list[Runnable[..., object]] = [
+        each for each in found.values() if isinstance(each, Workflow)
+    ] or list(found.values())
+    if name is None:
+        if len(likely) != 1:
+            raise WrongCall(f"name a workflow or a task of {file}; it has {', '.join(found) or 'none'}")
+        return likely[0]
+    named = [each for each in found.values() if each._name == name]
+    if target := found.get(name.replace("-", "_")) or (len(named) == 1 and named[0]):
+        return target
+    if callable(vars(module).get(name)):
+        raise WrongCall(
+            f"{name} in {file} is neither a workflow nor a task; decorate it with @oarlock.workflow or @oarlock.task"
+        )
+    raise WrongCall(f"{file} has no workflow or task {name}; {suggestion(name, list(found))}")
+
+
+def origin(found: dict[str, Any]) -> Runnable[..., object]:
+    """The function of a run that is to be resumed, as it is today."""
+    run, where = found["run"], found["origin"]
+    if where["name"] is None:
+        raise WrongCall(
+            f"{found['name']} has no name at the top of a file; call {found['name']}.resume({run!r}) where it is defined"
+        )
+    if os.path.isdir(where["directory"]):
+        os.chdir(where["directory"])
+    if where["file"]:
+        return pick(script(where["file"], where["path"], where["package"]), where["file"], where["name"])
+    sys.path[:] = where["path"]
+    return pick(importlib.import_module(where["module"]), where["module"], where["name"])

@@ -1,0 +1,131 @@
+"""Where calls are made: in a run's own function, or in a rank of one of its jobs."""
+
+import collections
+import contextvars
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from oarlock import _client
+from oarlock._code.parcel import Code, Project
+from oarlock._inputs import Inputs, Stored, store
+from oarlock._job import Job
+from oarlock._task import Task
+from oarlock._values.contents import Contents
+from oarlock._values.digest import digest_of
+from oarlock._values.storage import Json, Storage
+
+MOST_JOBS = 200_000
+_BATCH = 256
+
+
+class Prepared(NamedTuple):
+    task: Task[..., object]
+    code: Code
+    calls: Sequence[Inputs]
+    stored: list[Stored]
+
+
+class Scope:
+    """`place` is the driver's `Scope`: the run, its generation, and the job that calls, if one does."""
+
+    def __init__(
+        self, driver: _client.Driver, place: Json, is_dry: bool = False, files: dict[str, bytes] | None = None
+    ) -> None:
+        self.driver = driver
+        self.place = place
+        self.storage = Storage(driver, place["parent"] or place["run"], is_dry)
+        self.pid = os.getpid()
+        # What the jobs whose results were taken here have used.
+        self.libraries: set[str] = set()
+        self.modules: dict[str, str] = {}
+        self._files = files
+        self._project: Project | None = None
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._written: set[str] = set()
+        self._lock = threading.RLock()
+
+    @property
+    def project(self) -> Project:
+        with self._lock:
+            self._project = self._project or Project(self.storage, self._files)
+            return self._project
+
+    def prepare(self, task: Task[..., object], calls: Sequence[Inputs]) -> Prepared:
+        """Fails for anything that cannot travel, and starts nothing."""
+        contents = Contents(self.storage)
+        stored = [store(inputs, task, contents) for inputs in calls]
+        with self._lock:
+            # First, so that the snapshot has all that the inputs need.
+            for each in stored:
+                self.project.reach(each.uses)
+            return Prepared(task, self.project.pack(task), calls, stored)
+
+    def _job_id(self, name: str, *digests: str) -> str:
+        """A call is known by its parent, its task's name, its inputs, and how many such calls came before."""
+        call = repr(((self.place["parent"] or "").partition("-")[2], name, digests))
+        self._counts[call] += 1
+        return f"{self.place['run']}-{digest_of(f'{call} {self._counts[call]}')[:16]}"
+
+    def _write(self, code: Code) -> str:
+        directory = f"{self.driver.address['scratch']}/{self.place['run']}.{self.place['generation']}"
+        for name, data in code.files.items():
+            if (path := f"{directory}/{name}") not in self._written:
+                os.makedirs(directory, exist_ok=True)
+                # Several ranks may write it at once.
+                with open(f"{path}.{os.getpid()}", "wb") as file:
+                    file.write(data)
+                os.replace(file.name, path)
+                self._written.add(path)
+        return path
+
+    def submit(self, prepared: Prepared) -> list[Job[Any]]:
+        task, code, calls = prepared.task, prepared.code, list[Json]()
+        with self._lock:
+            before, now = self.driver.variables, dict(os.environ)
+            definition = task._options.request() | {
+                "env": dict(now.items() - before.items()) | dict(task._options.env),
+                "parts": code.parts,
+                "code": self._write(code),
+                "setting": {
+                    "directory": os.getcwd(),
+                    "path": list(map(os.fspath, sys.path)),
+                    "unset": sorted(before.keys() - now.keys()),
+                },
+            }
+            for inputs, stored in zip(prepared.calls, prepared.stored, strict=True):
+                reach = self.project.reach(stored.uses)
+                calls.append(
+                    {
+                        "job": self._job_id(task._name, stored.value["digest"], code.closure),
+                        "inputs": stored.value,
+                        "parts": reach.parts | stored.parts,
+                        "after": stored.after,
+                        "for_ranks": {"positional": inputs.positional, "reached": reach.names},
+                    }
+                )
+        for start in range(0, len(calls), _BATCH):
+            self.driver.ask("submit", scope=self.place, task=definition, calls=calls[start : start + _BATCH])
+        return [Job._known(call["job"], self, task._hints.get("return", Any)) for call in calls]
+
+
+# The workflow that this thread is in, those of all threads, and the job whose rank this process is.
+of_thread: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("oarlock_scope", default=None)
+of_workflows: list[Scope] = []
+of_rank: Scope | None = None
+
+
+def current(in_any_thread: bool = True) -> Scope | None:
+    """A thread that a workflow has started belongs to it, unless several workflows could have."""
+    scope = (
+        of_thread.get() or of_rank or (of_workflows[0] if in_any_thread and len(of_workflows) == 1 else None)
+    )
+    # A fork would count its calls apart from its parent's.
+    return scope if scope and scope.pid == os.getpid() else None
+
+
+def any_storage() -> Storage:
+    scope = of_rank or current()
+    return scope.storage if scope else Storage(_client.driver(), os.urandom(6).hex())

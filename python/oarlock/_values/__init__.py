@@ -1,0 +1,1 @@
+"""Inputs and results: checked against their hints, digested, stored and loaded."""
