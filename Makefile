@@ -37,7 +37,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: $(VENV)/.dev install
+bench: $(VENV)/.dev install $(addprefix $(VENV)/peers/,flytekit flyte metaflow)
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 install: $(VENV)/.wheel
@@ -50,6 +50,11 @@ $(VENV)/.tools:
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.tools pyproject.toml
 	$(INSTALL) --group $*
 	touch $@
+
+# Each in an environment of its own, so that none is slowed by what the others install.
+$(VENV)/peers/%: | $(VENV)/.tools
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python $* || { rm -r $@; false; }
 
 $(VENV)/.wheel: $(VENV)/.tools $(SOURCES)
 	rm -rf dist

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from timing import BIN
 
-BIN = Path(sys.executable).parent
 SCRIPT = Path(__file__).with_name("ddp.py")
 PATIENCE = 120
 

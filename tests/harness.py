@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -15,7 +16,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
-PATIENCE = 120
+PATIENCE = int(os.environ.get("P", 120))
 # Inherited values of these would hide faults or change the results.
 CLEARED = ("PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "OARLOCK_", "PET_", "PYTEST_")
 
@@ -192,6 +193,15 @@ class Project:
                 if process.environ().get("NOTES") == self.env["NOTES"]:
                     found.append(process)
         return found
+
+    def peak_memories(self):
+        yield 0
+        for process in self.processes():
+            with contextlib.suppress(OSError, TypeError):
+                yield (
+                    int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+                    << 10
+                )
 
     def assert_nothing_left(self):
         until(lambda: not self.processes(), lambda: f"{self.processes()} to end", patience=15)

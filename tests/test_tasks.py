@@ -51,7 +51,9 @@ def test_ranks_know_their_place_and_rank_0_is_heard(project):
     assert (len({each["workdir"] for each in places}), len({note["agent"] for note in notes})) == (4, 2)
     assert (shown["name"], shown["result"]) == ("look", {"value": 12})
     assert project.run("oarlock", "logs", "last", "--rank=3").out == "hello from 3\n"
-    assert not any(b"hunter2" in file.read_bytes() for file in project.dir.glob(".oarlock/**/*") if file.is_file())
+    assert not any(
+        b"hunter2" in file.read_bytes() for file in project.dir.glob(".oarlock/**/*") if file.is_file()
+    )
 
 
 def test_any_rank_is_shown_on_request(project):

@@ -99,9 +99,10 @@ class Driver:
             self._relay = _Relay()
             streams = self._relay.theirs
         fds = [theirs.fileno(), *([] if own_output is None else [own_output])]
+        within = ["--within", self._address["scratch"]] if self._address else []
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-S", "-P", _engine.__file__, "drive", *map(str, fds)],
+                [sys.executable, "-S", "-P", _engine.__file__, "drive", *map(str, fds), *within],
                 stdout=streams[0],
                 stderr=streams[1],
                 env=variables,

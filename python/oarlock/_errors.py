@@ -31,6 +31,10 @@ class Cancelled(OarlockError):
     __module__ = "oarlock"
 
 
+class Terminated(BaseException):
+    """SIGTERM, while a run is open."""
+
+
 class DryRunEnds(BaseException):
     """A dry run's workflow needs a result that only running a task would give."""
 

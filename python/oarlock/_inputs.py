@@ -58,6 +58,8 @@ def bind(target: Runnable[..., object], args: Any, kwargs: Mapping[str, object])
     names = [each.name for each in signature.parameters.values() if each.kind <= _Kind.VAR_POSITIONAL]
     if names and signature.parameters[names[-1]].kind is _Kind.VAR_POSITIONAL:
         names[-1:] = (f"{names[-1]}[{index}]" for index in range(len(args) - len(names) + 1))
+    # `**kwargs` may take the name of a parameter that is given by position only.
+    names = [f"{name}[]" if name in kwargs else name for name in names]
     values, checker = dict(zip(names, args, strict=False)) | dict(kwargs), Checker(takes_jobs=True)
     for name, value in values.items():
         hint = hint_of(function_hints, signature, name)

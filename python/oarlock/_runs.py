@@ -1,5 +1,6 @@
 """Starts a run for a workflow or a lone task, and ends it however the caller's code ends."""
 
+import atexit
 import contextlib
 import copy
 import dataclasses
@@ -14,7 +15,7 @@ from types import FrameType
 from typing import Any, Literal
 
 from oarlock import _client, _engine, _inputs, _scope
-from oarlock._errors import Cancelled, DryRunEnds, OarlockError, TaskFailed
+from oarlock._errors import Cancelled, DryRunEnds, OarlockError, TaskFailed, Terminated
 from oarlock._inputs import Inputs
 from oarlock._job import Job, results
 from oarlock._scope import MOST_JOBS, Scope
@@ -40,12 +41,8 @@ class Manner:
     plan: list[Json] = dataclasses.field(default_factory=list)
 
 
-class _Terminated(BaseException):
-    pass
-
-
 def _terminate(_number: int, _frame: FrameType | None) -> None:
-    raise _Terminated
+    raise Terminated
 
 
 class _Run:
@@ -111,13 +108,13 @@ class _Run:
             with self._ending():
                 self._manner.on_begin(self.scope.place["run"])
                 yield
-        except (KeyboardInterrupt, _Terminated) as interrupt:
+        except (KeyboardInterrupt, Terminated) as interrupt:
             self._stop(interrupt)
             if is_ours:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if "IPython" not in sys.modules and not hasattr(sys, "ps1"):
+            atexit.register(self.scope.driver.close)
+            if isinstance(interrupt, Terminated) and not self._manner.is_command:
                 self.scope.driver.close()
-            if isinstance(interrupt, _Terminated):
                 signal.raise_signal(signal.SIGTERM)
             raise
         finally:
@@ -136,7 +133,7 @@ class _Run:
                         }
                     )
                 return
-            except (KeyboardInterrupt, _Terminated) as again:
+            except (KeyboardInterrupt, Terminated) as again:
                 interrupt = again
 
     @contextlib.contextmanager
@@ -151,15 +148,15 @@ class _Run:
             raise
         except Exception as error:
             is_of_job = self._kind != "workflow" and isinstance(error, TaskFailed | Cancelled)
+            run, was_cancelled = self.scope.place["run"], False
             with contextlib.suppress(OarlockError):
                 closing = self.end(
-                    "as_its_job"
-                    if is_of_job
-                    else {"raised": describe(error, self._target._name, self.scope.place["run"])}
+                    "as_its_job" if is_of_job else {"raised": describe(error, self._target._name, run)}
                 )
-                if self._kind == "workflow" and (closing is None or closing["status"] == "cancelled"):
-                    error = Cancelled(f"run {self.scope.place['run']} was cancelled")
-            raise error from error.__cause__
+                was_cancelled = closing is None or closing["status"] == "cancelled"
+            if was_cancelled:
+                raise Cancelled(f"run {run} was cancelled") from None
+            raise
         closing = self.end(self.how, wait=self._kind != "submission")
         if self._kind != "submission":
             self._check(closing)
@@ -262,7 +259,9 @@ def run_task(task: Task[..., object], inputs: Inputs, wait: bool, manner: Manner
         [job] = scope.submit(scope.prepare(task, [inputs]))
         return job.result() if wait else job
     manner = manner or Manner()
-    run = _Run(task, "command" if manner.is_command else "call" if wait else "submission", manner)
+    run = _Run(
+        task, "command" if manner.is_command or manner.resume else "call" if wait else "submission", manner
+    )
     prepared = run.scope.prepare(task, [inputs])
     run.begin(prepared.stored[0].value, inputs.positional)
     with run.open():
@@ -305,7 +304,7 @@ def inspect(query: str) -> Json:
 
 def resume(target: Runnable[..., object], found: Json, manner: Manner) -> object:
     origin = found["origin"]
-    manner.resume, manner.no_cache, manner.is_command = found["run"], origin["no_cache"], True
+    manner.resume, manner.no_cache = found["run"], origin["no_cache"]
     stored = Inputs(decode(found["inputs"], Storage(_client.driver(), found["run"])), origin["positional"])
     if isinstance(target, Task) and origin["is_map"]:
         return run_map(target, zip(*stored.values["rows"], strict=True), stored.values["shared"], manner)

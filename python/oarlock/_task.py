@@ -96,7 +96,7 @@ class Task(Runnable[P, R]):
 
         return _runs.run_task(self, _inputs.bind(self, args, kwargs), wait)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return cast(R, self._start(args, kwargs, wait=True))
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "Job[R]":
@@ -132,7 +132,7 @@ class Workflow(Runnable[P, R]):
         super().__init__(fn, name)
         self._experiment = experiment
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         self._get_ready()
         from oarlock import _inputs, _runs
 

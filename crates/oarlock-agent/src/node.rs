@@ -25,7 +25,11 @@ struct Entry {
 }
 
 impl Agent {
-    pub(crate) async fn serve(&mut self, spec: &Rc<NodeSpec>, output: &Rc<Output>) -> Result<(), meeting::Error> {
+    pub(crate) async fn serve(
+        &mut self,
+        spec: &Rc<NodeSpec>,
+        output: &Rc<Output>,
+    ) -> Result<(), meeting::Error> {
         // Imports begin now, while the other nodes are still arriving.
         let pool = Pool::start(spec.clone(), self.children.clone(), self.spares.clone());
         let served = self.take_part(spec, output, &pool).await;
@@ -33,18 +37,30 @@ impl Agent {
         served
     }
 
-    async fn take_part(&mut self, spec: &Rc<NodeSpec>, output: &Rc<Output>, pool: &Rc<Pool>) -> Result<(), meeting::Error> {
+    async fn take_part(
+        &mut self,
+        spec: &Rc<NodeSpec>,
+        output: &Rc<Output>,
+        pool: &Rc<Pool>,
+    ) -> Result<(), meeting::Error> {
         let store = self.records.store(spec.store.as_ref())?;
         let mut entry = Entry { id: String::new(), run: None, is_ours: false };
         if let Some(call) = spec.job.call() {
             let is_ours = spec.rendezvous.coordinates == Some(true);
-            entry = Entry { id: call.job.clone(), run: store.as_ref().map(|store| store.run(call.run.clone())), is_ours };
+            entry = Entry {
+                id: call.job.clone(),
+                run: store.as_ref().map(|store| store.run(call.run.clone())),
+                is_ours,
+            };
             if let Some(run) = entry.run.as_ref().filter(|_| is_ours) {
                 self.records.open_for(run, call).await;
                 if rustix::process::getppid() != self.driver {
                     return Ok(());
                 }
-                self.records.record(Some(&call.job), Event::Taken { key: call.key.clone(), holds: call.holds.clone() });
+                self.records.record(
+                    Some(&call.job),
+                    Event::Taken { key: call.key.clone(), holds: call.holds.clone() },
+                );
             }
         }
         let mut attending = pin!(meeting::attend(spec, self.notices.clone()));
@@ -57,7 +73,11 @@ impl Agent {
         };
         let Meeting { run, port, reports, mut orders, route, host, products } = meeting;
         if spec.job.call().is_none() {
-            entry = Entry { id: run.script_job(), run: store.as_ref().map(|store| store.run(run.clone())), is_ours: true };
+            entry = Entry {
+                id: run.script_job(),
+                run: store.as_ref().map(|store| store.run(run.clone())),
+                is_ours: true,
+            };
             self.begin_script(spec, &mut entry, host.is_some()).await;
         }
         entry.run.iter().for_each(|run| output.store_in(LogWriter::new(run, &entry.id)));
@@ -115,7 +135,9 @@ impl Agent {
             match (request, spec.job.call().zip(entry.run.clone())) {
                 (Request::Stop(signal, grace), _) => return (signal, grace),
                 // Nobody is left to start the other nodes.
-                (Request::CarryOn, _) if !has_started && spec.nodes_here > 1 => return (Signal::TERM, Duration::ZERO),
+                (Request::CarryOn, _) if !has_started && spec.nodes_here > 1 => {
+                    return (Signal::TERM, Duration::ZERO);
+                }
                 (Request::CarryOn, Some((call, run))) if entry.is_ours => {
                     self.requests.watch_for_cancellation(run, call.generation, call.job.clone());
                 }

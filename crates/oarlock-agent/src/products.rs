@@ -48,7 +48,14 @@ impl Products {
     }
 
     /// Picks the value that counts, and caches it where that is asked for and safe.
-    pub(crate) async fn settle(mut self, task: &str, call: &Call, outcome: &Outcome, store: Option<Store>, notices: &Notices) -> Event {
+    pub(crate) async fn settle(
+        mut self,
+        task: &str,
+        call: &Call,
+        outcome: &Outcome,
+        store: Option<Store>,
+        notices: &Notices,
+    ) -> Event {
         let rank = match outcome {
             Outcome::Succeeded { result_rank, .. } => *result_rank,
             Outcome::Failed { failure, .. } => failure.rank,

@@ -35,7 +35,11 @@ impl Records {
     /// A resume that finds this agent's journal waits for its word. So the journal must be there before the
     /// agent makes sure of its driver and starts anything.
     pub(crate) async fn open_for(&mut self, run: &Run, call: &Call) {
-        if self.journal.as_ref().is_none_or(|(_, id, generation)| (id, generation) != (&call.run.id, &call.generation)) {
+        if self
+            .journal
+            .as_ref()
+            .is_none_or(|(_, id, generation)| (id, generation) != (&call.run.id, &call.generation))
+        {
             self.close().await;
             let journal = Journal::open(run, call.generation);
             journal.stored().await.ok();
@@ -49,8 +53,18 @@ impl Records {
         if off_loop(move || theirs.claim_generation(0)).await?.is_none() {
             let (journal, id) = (Journal::open(run, 0), run.id.script_job());
             let (task, retries) = (job.name.clone(), job.policy.retries);
-            journal.record(None, Event::Began(Box::new(Beginning { name: task.clone(), is_job: true, ..Beginning::default() })));
-            journal.record(Some(&id), Event::Called { task, retries, parent: None, inputs: None, after: Vec::new() });
+            journal.record(
+                None,
+                Event::Began(Box::new(Beginning {
+                    name: task.clone(),
+                    is_job: true,
+                    ..Beginning::default()
+                })),
+            );
+            journal.record(
+                Some(&id),
+                Event::Called { task, retries, parent: None, inputs: None, after: Vec::new() },
+            );
             journal.record(Some(&id), Event::Taken { key: String::new(), holds: Holding::default() });
             journal.stored().await.map_err(io::Error::other)??;
             self.journal = Some((journal, run.id.id.clone(), 0));

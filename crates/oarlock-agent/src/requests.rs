@@ -28,7 +28,11 @@ pub(crate) struct Requests {
 
 impl Requests {
     pub(crate) fn new(control: Receiver<Control>, signals: &[Signal]) -> io::Result<Self> {
-        Ok(Self { control: Some(control), signals: oarlock_os::signals(signals)?, cancellation: JoinSet::new() })
+        Ok(Self {
+            control: Some(control),
+            signals: oarlock_os::signals(signals)?,
+            cancellation: JoinSet::new(),
+        })
     }
 
     pub(crate) fn has_driver(&self) -> bool {
@@ -52,7 +56,10 @@ impl Requests {
             loop {
                 tokio::time::sleep(run.store.poll_interval()).await;
                 let run = run.clone();
-                if off_loop(move || run.cancellations()).await.is_ok_and(|asked| asked.cover(generation, &job)) {
+                if off_loop(move || run.cancellations())
+                    .await
+                    .is_ok_and(|asked| asked.cover(generation, &job))
+                {
                     return;
                 }
             }

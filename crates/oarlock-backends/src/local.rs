@@ -67,7 +67,11 @@ impl Local {
             inherit(&mut command, withdraw.try_clone()?),
         ];
         // An agent may outlive its driver, and must not keep the reader of the driver's output waiting.
-        command.args(fds.map(|fd| fd.to_string())).arg(&self.scratch).stdout(Stdio::null()).stderr(Stdio::null());
+        command
+            .args(fds.map(|fd| fd.to_string()))
+            .arg(&self.scratch)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         let (child, _) = self.children.spawn(command.env_remove(oarlock_types::variables::DETACHED))?;
         self.started.borrow_mut().retain(Child::is_running);
         self.started.borrow_mut().push(child.clone());
@@ -77,7 +81,8 @@ impl Local {
 
     /// Ends every process that dead agents have left behind.
     pub async fn bury(&self) {
-        let is_agents = |session| self.started.borrow().iter().any(|agent| agent.pid == session && agent.is_running());
+        let is_agents =
+            |session| self.started.borrow().iter().any(|agent| agent.pid == session && agent.is_running());
         self.children.sweep(is_agents).await;
     }
 

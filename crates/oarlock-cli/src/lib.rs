@@ -54,7 +54,12 @@ enum Command {
     Agent { control: RawFd, output: RawFd, deposit: RawFd, withdraw: RawFd, scratch: PathBuf },
     /// The driver of a Python process's tasks. The SDK starts it.
     #[command(hide = true)]
-    Drive { lifeline: RawFd, own_output: Option<RawFd> },
+    Drive {
+        lifeline: RawFd,
+        own_output: Option<RawFd>,
+        #[arg(long)]
+        within: Option<PathBuf>,
+    },
 }
 
 /// What follows when `main` returns.
@@ -147,11 +152,19 @@ fn run(command: Command, line: &[OsString], installation: Installation) -> Resul
         Command::Agent { control, output, deposit, withdraw, scratch } => {
             oarlock_os::name_process(c"oarlock-agent");
             let lifelines = [passed(deposit)?, passed(withdraw)?];
-            oarlock_agent::run(oarlock_agent::DriverFds { control: passed(control)?, output: passed(output)?, lifelines }, &scratch)?;
+            oarlock_agent::run(
+                oarlock_agent::DriverFds { control: passed(control)?, output: passed(output)?, lifelines },
+                &scratch,
+            )?;
         }
-        Command::Drive { lifeline, own_output } => {
+        Command::Drive { lifeline, own_output, within } => {
             oarlock_os::name_process(c"oarlock-driver");
-            oarlock_driver::session::serve(passed(lifeline)?, own_output.map(passed).transpose()?, installation)?;
+            oarlock_driver::session::serve(
+                passed(lifeline)?,
+                own_output.map(passed).transpose()?,
+                within,
+                installation,
+            )?;
         }
         Command::Run(_) | Command::Resume(_) => unreachable!("Python runs these"),
     }

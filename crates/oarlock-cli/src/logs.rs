@@ -63,15 +63,30 @@ pub(crate) fn run(args: &Args) -> Result<(), Error> {
             counted(tries, "attempt")
         )));
     }
-    if let Some(from) = run.jobs.first().and_then(|job| job.cached_from.as_ref()).filter(|_| run.jobs.len() == 1) {
-        writeln!(io::stderr(), "oarlock: the result came from the cache; job {} has the logs", short_job_id(from))?;
+    if let Some(from) =
+        run.jobs.first().and_then(|job| job.cached_from.as_ref()).filter(|_| run.jobs.len() == 1)
+    {
+        writeln!(
+            io::stderr(),
+            "oarlock: the result came from the cache; job {} has the logs",
+            short_job_id(from)
+        )?;
     }
     if args.json {
         let out = io::BufWriter::new(io::stdout().lock());
         return print(args, found, Json { out, streams: BTreeMap::new(), count: 0 });
     }
     let console = Console::new(vec![Screen::new(&io::stdout().as_fd())?], Labels::Alone);
-    print(args, found, Text { console, first_attempt: args.attempt.unwrap_or(0), attempts: HashMap::new(), labelled: HashSet::new() })
+    print(
+        args,
+        found,
+        Text {
+            console,
+            first_attempt: args.attempt.unwrap_or(0),
+            attempts: HashMap::new(),
+            labelled: HashSet::new(),
+        },
+    )
 }
 
 /// By their ids without the run's.
@@ -82,14 +97,20 @@ fn authors(args: &Args, found: &Found) -> HashMap<String, Author> {
         let count = *counts.entry(&job.task).and_modify(|count| *count += 1).or_insert(1);
         let name = if count == 1 { job.task.clone() } else { format!("{} #{count}", job.task) };
         let has_ranks = args.rank.len() != 1 && job.attempts.iter().any(|attempt| attempt.world_size > 1);
-        let author = Author { number: 0, job: Some(job.id.clone()), name: (!is_one).then_some(name), has_ranks };
+        let author =
+            Author { number: 0, job: Some(job.id.clone()), name: (!is_one).then_some(name), has_ranks };
         (split_job_id(&job.id).1.to_owned(), author)
     });
     authors.collect()
 }
 
 fn print(args: &Args, mut found: Found, mut printer: impl Printer) -> Result<(), Error> {
-    let only = found.job.as_ref().or(found.view.jobs.first().map(|job| &job.id).filter(|_| found.view.beginning.origin.is_none()));
+    let only = found.job.as_ref().or(found
+        .view
+        .jobs
+        .first()
+        .map(|job| &job.id)
+        .filter(|_| found.view.beginning.origin.is_none()));
     let mut reader = LogReader::new(&found.run, only.map(String::as_str));
     let wanted = |source: Source| {
         (args.rank.is_empty() || args.rank.contains(&source.rank))
@@ -103,10 +124,16 @@ fn print(args: &Args, mut found: Found, mut printer: impl Printer) -> Result<(),
         reader.read_new(|job, chunk| {
             if !known.contains_key(job) {
                 // Its first output may have come since.
-                if recorded.get(job).is_none_or(|author| !author.has_ranks) && !is_last && found.refresh().is_ok() {
+                if recorded.get(job).is_none_or(|author| !author.has_ranks)
+                    && !is_last
+                    && found.refresh().is_ok()
+                {
                     recorded = authors(args, &found);
                 }
-                known.insert(job.into(), Author { number: known.len(), ..recorded.remove(job).unwrap_or_default() });
+                known.insert(
+                    job.into(),
+                    Author { number: known.len(), ..recorded.remove(job).unwrap_or_default() },
+                );
             }
             if wanted(chunk.header.source) { printer.chunk(&known[job], &chunk) } else { Ok(()) }
         })?;
@@ -137,9 +164,17 @@ impl Printer for Text {
             self.console.say(&format!("attempt {attempt}{of} begins"))?;
         }
         if (author.name.is_some() || author.has_ranks) && self.labelled.insert((author.number, source)) {
-            let words: Vec<_> = author.name.clone().into_iter().chain(author.has_ranks.then(|| format!("rank {}", source.rank))).collect();
+            let words: Vec<_> = author
+                .name
+                .clone()
+                .into_iter()
+                .chain(author.has_ranks.then(|| format!("rank {}", source.rank)))
+                .collect();
             let bytes = crate::printable(&format!("[{}] ", words.join(" "))).into();
-            self.console.push(author.number, &Chunk { header: ChunkHeader { kind: ChunkKind::Label, ..chunk.header }, bytes })?;
+            self.console.push(
+                author.number,
+                &Chunk { header: ChunkHeader { kind: ChunkKind::Label, ..chunk.header }, bytes },
+            )?;
         }
         self.console.push(author.number, chunk)
     }
@@ -176,18 +211,15 @@ struct Json<W> {
 }
 
 impl<W: Write> Json<W> {
-    fn line(
-        &mut self,
-        (job, source): &Voice,
-        micros: i64,
-        text: &[u8],
-        note: bool,
-    ) -> io::Result<()> {
+    fn line(&mut self, (job, source): &Voice, micros: i64, text: &[u8], note: bool) -> io::Result<()> {
         self.out.write_all(if self.count == 0 { b"[\n" } else { b",\n" })?;
         self.count += 1;
         let (time, text) = (Timestamp::from_microsecond(micros).ok(), &String::from_utf8_lossy(text));
         let Source { attempt, rank, stream } = *source;
-        Ok(serde_json::to_writer(&mut self.out, &Line { time, job: job.as_deref(), attempt, rank, stream, text, note })?)
+        Ok(serde_json::to_writer(
+            &mut self.out,
+            &Line { time, job: job.as_deref(), attempt, rank, stream, text, note },
+        )?)
     }
 
     fn end_stream(&mut self, source: &Voice) -> io::Result<()> {

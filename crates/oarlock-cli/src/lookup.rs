@@ -69,7 +69,9 @@ impl Found {
     pub(crate) fn wait(&mut self) -> Result<(), Error> {
         let began = Instant::now();
         while !self.view.status.has_ended() {
-            std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), self.run.store.poll_interval()));
+            std::thread::sleep(
+                (began.elapsed() / 4).clamp(Duration::from_millis(10), self.run.store.poll_interval()),
+            );
             self.refresh()?;
         }
         Ok(())

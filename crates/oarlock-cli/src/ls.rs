@@ -29,15 +29,22 @@ pub(crate) fn run(args: &Args) -> Result<(), Error> {
     let limit = args.limit.unwrap_or(if args.all || args.json { usize::MAX } else { 20 });
     let read = if args.experiment.is_some() { ids.len() } else { ids.len().min(limit) };
     // One damaged run must not hide the others.
-    let runs = store.summaries(&ids[..read]).into_iter().filter_map(|run| run.inspect_err(|error| print_error(&error.to_string())).ok());
-    let mut runs: Vec<_> = runs.filter(|run| args.experiment.is_none() || run.experiment == args.experiment).collect();
+    let runs = store
+        .summaries(&ids[..read])
+        .into_iter()
+        .filter_map(|run| run.inspect_err(|error| print_error(&error.to_string())).ok());
+    let mut runs: Vec<_> =
+        runs.filter(|run| args.experiment.is_none() || run.experiment == args.experiment).collect();
     let older = ids.len() - read + runs.drain(limit.min(runs.len())..).count();
     if args.json {
         return Ok(print_json(&runs)?);
     }
     let mut out = io::BufWriter::new(io::stdout().lock());
     if ids.is_empty() {
-        writeln!(out, "No runs yet. `oarlock run` and `oarlock launch` start one, and so does calling a task.")?;
+        writeln!(
+            out,
+            "No runs yet. `oarlock run` and `oarlock launch` start one, and so does calling a task."
+        )?;
         return Ok(out.flush()?);
     }
     let mut row = |[run, status, started, took, jobs, cached, name]: [&str; 7]| {
@@ -45,7 +52,8 @@ pub(crate) fn run(args: &Args) -> Result<(), Error> {
     };
     row(["RUN", "STATUS", "STARTED", "TOOK", "JOBS", "CACHED", "NAME"])?;
     for run in &runs {
-        let name = run.experiment.iter().fold(run.name.clone(), |name, experiment| format!("{name} ({experiment})"));
+        let name =
+            run.experiment.iter().fold(run.name.clone(), |name, experiment| format!("{name} ({experiment})"));
         row([
             &run.run,
             run.status.name(),

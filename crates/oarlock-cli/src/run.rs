@@ -33,7 +33,12 @@ pub(crate) struct RunArgs {
     #[arg(long)]
     no_cache: bool,
     /// The Python file, a workflow or task in it, and its inputs: --epochs 5, or --hp.lr 0.1 for a field
-    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "FILE NAME [--INPUT VALUE]")]
+    #[arg(
+        required = true,
+        trailing_var_arg = true,
+        allow_hyphen_values = true,
+        value_name = "FILE NAME [--INPUT VALUE]"
+    )]
     words: Vec<String>,
     /// The options that stood among the inputs.
     #[arg(skip)]
@@ -62,14 +67,17 @@ impl RunArgs {
     pub(crate) fn gather_options(mut self) -> Result<Self, Error> {
         let mut words = std::mem::take(&mut self.words).into_iter();
         while let Some(word) = words.next() {
-            let (name, value) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value.into())));
+            let (name, value) =
+                word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value.into())));
             let (name, flag) = match (name, value) {
                 ("--json", None) => ("json", &mut self.options.json),
                 ("--detach", None) => ("detach", &mut self.options.detach),
                 ("--dry-run", None) => ("dry_run", &mut self.dry_run),
                 ("--no-cache", None) => ("cache", &mut self.no_cache),
                 ("--on", value) => {
-                    self.options.on = Some(value.or_else(|| words.next()).ok_or(Error::Usage("--on needs a profile".into()))?);
+                    self.options.on = Some(
+                        value.or_else(|| words.next()).ok_or(Error::Usage("--on needs a profile".into()))?,
+                    );
                     ("on", &mut true)
                 }
                 _ => {
@@ -82,8 +90,12 @@ impl RunArgs {
             self.late.push(name);
         }
         match self.words.first() {
-            _ if self.dry_run && self.options.detach => Err(Error::Usage("--dry-run and --detach cannot be used together".into())),
-            Some(file) if file.starts_with('-') => Err(Error::Usage(format!("`oarlock run` has no option {file}; inputs come after FILE and NAME"))),
+            _ if self.dry_run && self.options.detach => {
+                Err(Error::Usage("--dry-run and --detach cannot be used together".into()))
+            }
+            Some(file) if file.starts_with('-') => Err(Error::Usage(format!(
+                "`oarlock run` has no option {file}; inputs come after FILE and NAME"
+            ))),
             Some(_) => Ok(self),
             None => Err(Error::Usage("name the file to run".into())),
         }

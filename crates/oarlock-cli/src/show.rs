@@ -40,7 +40,8 @@ pub(crate) fn run(args: &Args) -> Result<(), Error> {
         ("inputs", run.inputs.as_ref().filter(|inputs| *inputs != &serde_json::json!({})).map(abridged)),
         ("result", run.result.as_ref().map(abridged)),
     ];
-    let mut lines: Vec<_> = facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:8} {}", fact?))).collect();
+    let mut lines: Vec<_> =
+        facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:8} {}", fact?))).collect();
     match &run.jobs[..] {
         [job] if found.job.is_some() || run.beginning.is_job => lines.extend(notes(job).chain(attempts(job))),
         [] => {}
@@ -66,16 +67,30 @@ fn notes(job: &JobView) -> impl Iterator<Item = String> {
 /// Where there are too many, those that did not succeed come first.
 fn table(run: &RunView) -> Vec<String> {
     let mut jobs: Vec<_> = run.jobs.iter().enumerate().collect();
-    jobs.sort_by_key(|(_, job)| [Status::Failed, Status::Running].iter().position(|status| *status == job.status).unwrap_or(2));
+    jobs.sort_by_key(|(_, job)| {
+        [Status::Failed, Status::Running].iter().position(|status| *status == job.status).unwrap_or(2)
+    });
     jobs.truncate(MOST_JOBS);
     jobs.sort_by_key(|(index, _)| *index);
-    let row = |[job, status, took, attempts, task]: [&str; 5]| format!("{job:21}  {status:9}  {took:>7}  {attempts:>8}  {task}");
+    let row = |[job, status, took, attempts, task]: [&str; 5]| {
+        format!("{job:21}  {status:9}  {took:>7}  {attempts:>8}  {task}")
+    };
     let mut lines = vec![String::new(), row(["JOB", "STATUS", "TOOK", "ATTEMPTS", "TASK"])];
     for (_, job) in jobs {
-        let time = job.attempts.first().zip(job.attempts.last()).map(|(first, last)| took(first.started, last.ended));
+        let time = job
+            .attempts
+            .first()
+            .zip(job.attempts.last())
+            .map(|(first, last)| took(first.started, last.ended));
         let status = if job.cached { "cached" } else { job.status.name() };
         let count = job.attempts.len().to_string();
-        lines.push(row([short_job_id(&job.id), status, &time.unwrap_or_default(), &count, &job.task.replace('\n', " ")]));
+        lines.push(row([
+            short_job_id(&job.id),
+            status,
+            &time.unwrap_or_default(),
+            &count,
+            &job.task.replace('\n', " "),
+        ]));
         lines.extend(job.miss.iter().map(|reason| format!("  miss: {reason}")));
         lines.extend(job.failure.iter().map(|failure| format!("  failed: {}", failure.message)));
     }

@@ -85,7 +85,11 @@ pub(crate) fn cancel(args: &WaitArgs) -> Result<(), Error> {
         return Ok(print_json(&found.view)?);
     }
     let status = found.view.status;
-    let how = if had_ended || status != Status::Cancelled { format!("had ended already, as {}", status.name()) } else { "was cancelled".into() };
+    let how = if had_ended || status != Status::Cancelled {
+        format!("had ended already, as {}", status.name())
+    } else {
+        "was cancelled".into()
+    };
     Ok(writeln!(io::stdout(), "{} {how}", found.id())?)
 }
 
@@ -98,7 +102,10 @@ pub(crate) fn get(args: &GetArgs) -> Result<(), Error> {
             (Status::Failed | Status::Cancelled, None) => "; a job of it that succeeded can be named instead",
             _ => "",
         };
-        return Err(Error::Usage(format!("{id} has no result: its status is {}{hint}", found.view.status.name())));
+        return Err(Error::Usage(format!(
+            "{id} has no result: its status is {}{hint}",
+            found.view.status.name()
+        )));
     };
     let retrieved = with_progress(store, || store.retrieve(&Owner(id.into()), value));
     retrieved.map_err(|error| Error::Usage(format!("the result of {id} cannot be had: {error}")))?;
@@ -115,7 +122,9 @@ fn with_progress<T>(store: &Store, work: impl FnOnce() -> T) -> T {
         scope.spawn(move || {
             let mut stderr = io::stderr();
             while finished.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
-                if let (done, total @ 1..) = store.progress.get() && stderr.is_terminal() {
+                if let (done, total @ 1..) = store.progress.get()
+                    && stderr.is_terminal()
+                {
                     write!(stderr, "\r{}\x1b[K", oarlock_driver::transfer_line(done, total)).ok();
                 }
             }
@@ -135,7 +144,9 @@ pub(crate) fn rm(args: &RmArgs) -> Result<(), Error> {
             Err(Error::Usage(format!("{} has not ended; `oarlock cancel` stops it", found.id())))
         }
         Ok(found) => Ok((found.run, found.job.map(|job| (found.view.generation, job)))),
-        Err(Error::Store(oarlock_store::Error::Damaged { .. })) if !query.contains('-') => Ok((store.find(query)?, None)),
+        Err(Error::Store(oarlock_store::Error::Damaged { .. })) if !query.contains('-') => {
+            Ok((store.find(query)?, None))
+        }
         Err(error) => Err(error),
     });
     for (run, job) in targets.collect::<Result<Vec<_>, _>>()? {
@@ -146,7 +157,8 @@ pub(crate) fn rm(args: &RmArgs) -> Result<(), Error> {
 }
 
 pub(crate) fn gc(args: &GcArgs) -> Result<(), Error> {
-    let collection = Collection { older_than: args.older_than, whole_cache: args.cache, dry_run: args.dry_run };
+    let collection =
+        Collection { older_than: args.older_than, whole_cache: args.cache, dry_run: args.dry_run };
     let collected = args.place.store()?.collect(&collection)?;
     if args.json {
         return Ok(print_json(&collected)?);

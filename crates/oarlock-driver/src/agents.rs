@@ -38,14 +38,21 @@ pub(crate) struct Agents {
 
 impl Agents {
     pub(crate) fn new(installation: Installation, scratch: &Scratch, live: Rc<Live>) -> io::Result<Self> {
-        let (scratch, most_idle) = (scratch.path.clone(), std::thread::available_parallelism()?.get() * 2 + 4);
+        let (scratch, most_idle) =
+            (scratch.path.clone(), std::thread::available_parallelism()?.get() * 2 + 4);
         let backend = Local::new(installation.clone(), scratch.clone())?;
         Ok(Self { backend, live, installation, scratch, idle: RefCell::default(), most_idle })
     }
 
     fn hire(&self) -> io::Result<Worker> {
         let (agent, output) = self.backend.start()?;
-        Ok(Worker { agent, feed: self.live.show(output), task: String::new(), run: None, idle_since: Instant::now() })
+        Ok(Worker {
+            agent,
+            feed: self.live.show(output),
+            task: String::new(),
+            run: None,
+            idle_since: Instant::now(),
+        })
     }
 
     /// Has an agent start up while the first job is still being prepared.
@@ -58,7 +65,8 @@ impl Agents {
     pub(crate) fn start(&self, spec: NodeSpec) -> io::Result<Worker> {
         let mut idle = self.idle.borrow_mut();
         idle.retain(|worker| worker.agent.is_running());
-        let warmest = idle.iter().rposition(|worker| worker.task == spec.job.name).or(idle.len().checked_sub(1));
+        let warmest =
+            idle.iter().rposition(|worker| worker.task == spec.job.name).or(idle.len().checked_sub(1));
         let mut worker = warmest.map_or_else(|| self.hire(), |index| Ok(idle.remove(index)))?;
         worker.task.clone_from(&spec.job.name);
         if spec.rendezvous.coordinates == Some(true) {
@@ -75,7 +83,8 @@ impl Agents {
     }
 
     pub(crate) fn dismiss_the_long_idle(&self) {
-        let count = self.idle.borrow().iter().take_while(|worker| worker.idle_since.elapsed() > IDLE_FOR).count();
+        let count =
+            self.idle.borrow().iter().take_while(|worker| worker.idle_since.elapsed() > IDLE_FOR).count();
         self.dismiss(count);
     }
 
@@ -85,7 +94,8 @@ impl Agents {
 
     /// Returns once the agents' journals of the run are complete.
     pub(crate) async fn end_run(&self, run: &str) {
-        let open: Vec<_> = self.idle.borrow_mut().extract_if(.., |worker| worker.run.as_deref() == Some(run)).collect();
+        let open: Vec<_> =
+            self.idle.borrow_mut().extract_if(.., |worker| worker.run.as_deref() == Some(run)).collect();
         join_all(open.into_iter().map(async |mut worker| {
             worker.agent.tell(&Control::EndRun);
             while let Ok(notice) = worker.agent.next().await {

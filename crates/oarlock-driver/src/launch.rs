@@ -25,8 +25,13 @@ pub fn check(job: &Job) -> Result<(), Error> {
 }
 
 /// A `detached` launcher prints its run's id once there is one, and nothing after that.
-pub fn launch(job: Job, location: Location, installation: Installation, detached: bool) -> Result<Launched, Error> {
-    let scratch = Scratch::create()?;
+pub fn launch(
+    job: Job,
+    location: Location,
+    installation: Installation,
+    detached: bool,
+) -> Result<Launched, Error> {
+    let scratch = Scratch::create(None)?;
     let launched = oarlock_os::block_on(async {
         let mut signals = oarlock_os::signals(&job.spec.stop_signals)?;
         check(&job)?;
@@ -53,7 +58,9 @@ pub fn launch(job: Job, location: Location, installation: Installation, detached
 
 fn labels(job: &Job) -> Labels {
     let spec = &job.spec;
-    let one = |ranks: &Option<std::collections::BTreeSet<u32>>| ranks.as_ref().is_some_and(|ranks| ranks.len() <= 1);
+    let one = |ranks: &Option<std::collections::BTreeSet<u32>>| {
+        ranks.as_ref().is_some_and(|ranks| ranks.len() <= 1)
+    };
     let alone = one(&spec.output.ranks)
         || (spec.policy.max_nodes == 1 && (spec.ranks_per_node == 1 || one(&spec.output.local_ranks)));
     // Programs that read torchrun's output get the same bytes from us.
@@ -89,9 +96,17 @@ async fn run(
         off_loop(move || run.summarise()).await.ok();
     }
     let report = match &finished.outcome {
-        Outcome::Failed { attempt, failure } => {
-            Some(FailureReport { task: &task, failure, attempt: *attempt, retries, job: id.as_deref(), resumable: false }.to_string())
-        }
+        Outcome::Failed { attempt, failure } => Some(
+            FailureReport {
+                task: &task,
+                failure,
+                attempt: *attempt,
+                retries,
+                job: id.as_deref(),
+                resumable: false,
+            }
+            .to_string(),
+        ),
         _ => None,
     };
     Ok(Launched { outcome: finished.outcome, report })

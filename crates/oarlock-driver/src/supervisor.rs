@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures_util::future::select_all;
 use oarlock_os::sleep_until;
-use oarlock_types::{Control, Event, Failure, FailureKind, Notice, Outcome, RunId, Signal, Uses, Value, duration};
+use oarlock_types::{
+    Control, Event, Failure, FailureKind, Notice, Outcome, RunId, Signal, Uses, Value, duration,
+};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -71,7 +73,14 @@ impl<'a> Supervision<'a> {
             cancelled: None,
             kill_agents_at: None,
             end: None,
-            finished: Finished { outcome, value: None, uses: Uses::default(), recorded: None, agent_died: false, shown: Vec::new() },
+            finished: Finished {
+                outcome,
+                value: None,
+                uses: Uses::default(),
+                recorded: None,
+                agent_died: false,
+                shown: Vec::new(),
+            },
         }
     }
 
@@ -82,7 +91,10 @@ impl<'a> Supervision<'a> {
     ) -> Result<Finished, Error> {
         self.start(0);
         while !self.working.is_empty() {
-            let news = self.working.iter_mut().map(|(index, worker)| Box::pin(async { (*index, worker.agent.next().await) }));
+            let news = self
+                .working
+                .iter_mut()
+                .map(|(index, worker)| Box::pin(async { (*index, worker.agent.next().await) }));
             tokio::select! {
                 (index, news) = async { select_all(news).await.0 } => match news {
                     Ok(notice) => self.hear(index, notice, joined),
@@ -101,7 +113,8 @@ impl<'a> Supervision<'a> {
                 }
             }
         }
-        let outcome = self.end.unwrap_or(Err(Error::Refused("the job's agents ended without an outcome".into())))?;
+        let outcome =
+            self.end.unwrap_or(Err(Error::Refused("the job's agents ended without an outcome".into())))?;
         Ok(Finished { outcome, ..self.finished })
     }
 
@@ -140,11 +153,17 @@ impl<'a> Supervision<'a> {
                     (1..self.plan.first.nodes_here).for_each(|index| self.start(index));
                 }
             }
-            Notice::Event(Event::Produced { value, uses }) => (self.finished.value, self.finished.uses) = (value, uses),
+            Notice::Event(Event::Produced { value, uses }) => {
+                (self.finished.value, self.finished.uses) = (value, uses)
+            }
             Notice::Event(Event::Ended { outcome }) if index == 0 => self.conclude(Ok(outcome)),
-            Notice::Event(Event::AttemptEnded { failure, again: true, .. }) if index == 0 => self.restarting(failure),
+            Notice::Event(Event::AttemptEnded { failure, again: true, .. }) if index == 0 => {
+                self.restarting(failure)
+            }
             Notice::Warning(warning) => self.say(&warning),
-            Notice::Progress(done, total) => self.working.get(&index).iter().for_each(|worker| worker.feed.moved(done, total)),
+            Notice::Progress(done, total) => {
+                self.working.get(&index).iter().for_each(|worker| worker.feed.moved(done, total))
+            }
             // A replacement may arrive just as the job ends, and node 0 is about to say how.
             Notice::Unable(reason) if index == 0 => self.conclude(Err(Error::Refused(reason))),
             Notice::Done { showed } => {
@@ -176,7 +195,11 @@ impl<'a> Supervision<'a> {
             self.replaced += 1;
             return self.start(index);
         }
-        let failure = Failure::of_node(FailureKind::NodeLost, &self.plan.name(index), &format!("was lost: its agent {how}"));
+        let failure = Failure::of_node(
+            FailureKind::NodeLost,
+            &self.plan.name(index),
+            &format!("was lost: its agent {how}"),
+        );
         let lost = Outcome::Failed { attempt: None, failure };
         self.finished.agent_died = true;
         self.conclude(Ok(self.cancelled.map_or(lost, |signal| Outcome::Cancelled { signal })));
@@ -192,7 +215,10 @@ impl<'a> Supervision<'a> {
             Interrupt::Signal(signal) if self.cancelled.is_none() => {
                 self.cancelled = Some(signal);
                 let hurry = if signal == Signal::INT { "; Ctrl-C again kills them now" } else { "" };
-                self.say(&format!("got {signal}, so the ranks have {} to stop{hurry}", duration::brief(grace)));
+                self.say(&format!(
+                    "got {signal}, so the ranks have {} to stop{hurry}",
+                    duration::brief(grace)
+                ));
                 self.tell(..1, &Control::Stop(signal));
                 self.kill_agents_within(grace + AGENT_SLACK);
             }

@@ -35,7 +35,9 @@ pub async fn sleep_until(deadline: Option<tokio::time::Instant>) {
 
 /// Runs blocking work off the event loop.
 pub async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
 /// Lets go of standard output and error, so that whoever reads them sees their end.

@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 pub struct Scratch {
@@ -11,15 +11,44 @@ pub struct Scratch {
     presence: File,
 }
 
+/// Names this boot of this machine, since a lock may not reach the others that share a directory.
+fn prefix() -> String {
+    format!("oarlock-{:.6}", crate::this_process().space)
+}
+
+/// Those whose processes were all killed at once.
+fn remove_abandoned(dir: &Path) -> io::Result<()> {
+    let prefix = prefix();
+    for entry in std::fs::read_dir(dir)?
+        .flatten()
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+    {
+        if entry
+            .metadata()
+            .is_ok_and(|about| about.is_dir() && about.uid() == rustix::process::geteuid().as_raw())
+        {
+            drop(Scratch::enter(&entry.path()));
+        }
+    }
+    Ok(())
+}
+
 impl Scratch {
     /// A read-only container may have no other place than `/dev/shm`.
-    pub fn create() -> io::Result<Self> {
+    pub fn create(within: Option<PathBuf>) -> io::Result<Self> {
         let create_in = |dir: &Path| {
-            let path = std::path::absolute(dir)?.join(format!("oarlock-{:08x}", getrandom::u32()?));
-            DirBuilder::new().mode(0o700).create(&path)?;
-            Self::enter(&path)
+            let (dir, name) = (std::path::absolute(dir)?, format!("{}{:08x}", prefix(), getrandom::u32()?));
+            // It gets its name once it is locked, or it would count as abandoned.
+            let unnamed = dir.join(format!(".{name}"));
+            DirBuilder::new().mode(0o700).create(&unnamed)?;
+            let mut scratch = Self::enter(&unnamed)?;
+            fs_err::rename(&unnamed, dir.join(&name))?;
+            scratch.path = dir.join(name);
+            std::thread::spawn(move || remove_abandoned(&dir));
+            io::Result::Ok(scratch)
         };
-        create_in(&std::env::temp_dir()).or_else(|error| create_in("/dev/shm".as_ref()).map_err(|_| error))
+        create_in(&within.unwrap_or_else(std::env::temp_dir))
+            .or_else(|error| create_in("/dev/shm".as_ref()).map_err(|_| error))
     }
 
     pub fn enter(path: &Path) -> io::Result<Self> {

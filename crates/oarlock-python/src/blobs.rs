@@ -37,7 +37,9 @@ impl Mapping {
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let map = &this.get().0;
         // SAFETY: Python passes a valid `view`, which then holds a reference that keeps the mapping alive.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), map.as_mut_ptr().cast(), map.len() as isize, 0, flags) } {
+        match unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), map.as_mut_ptr().cast(), map.len() as isize, 0, flags)
+        } {
             0 => Ok(()),
             _ => Err(PyErr::fetch(this.py())),
         }
@@ -77,8 +79,16 @@ impl Blobs {
         Ok(Mapping(unsafe { memmap2::MmapOptions::new().no_reserve_swap().map_copy(file.file()) }?.into()))
     }
 
-    fn put_tree(&self, py: Python<'_>, owner: Option<String>, path: PathBuf, is_dir: bool) -> io::Result<String> {
-        py.detach(|| Ok(serde_json::to_string(&self.0.put_tree(owner.map(Owner).as_ref(), &path, is_dir)?)?))
+    fn put_tree(
+        &self,
+        py: Python<'_>,
+        owner: Option<String>,
+        path: PathBuf,
+        is_dir: bool,
+    ) -> io::Result<String> {
+        py.detach(|| {
+            Ok(serde_json::to_string(&self.0.put_tree(owner.map(Owner).as_ref(), &path, is_dir)?)?)
+        })
     }
 
     fn stamp(&self, py: Python<'_>, path: PathBuf, is_dir: bool) -> io::Result<String> {

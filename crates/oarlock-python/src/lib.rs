@@ -28,7 +28,9 @@ mod _native {
 
     #[pyfunction]
     fn parse_duration(text: &str) -> PyResult<f64> {
-        oarlock_types::duration::parse(text).map(|duration| duration.as_secs_f64()).map_err(PyValueError::new_err)
+        oarlock_types::duration::parse(text)
+            .map(|duration| duration.as_secs_f64())
+            .map_err(PyValueError::new_err)
     }
 
     #[pyfunction]

@@ -54,7 +54,9 @@ impl Store {
     /// An entry that cannot be read is none. Each ends with its own hash, since it may hold a small result.
     pub(crate) fn cache_entry(&self, key: &str) -> io::Result<Option<CacheEntry>> {
         let bytes = self.objects.get(key)?.unwrap_or_default();
-        let whole = bytes.split_last_chunk::<64>().filter(|(json, hash)| blake3::hash(json).to_hex().as_bytes() == *hash);
+        let whole = bytes
+            .split_last_chunk::<64>()
+            .filter(|(json, hash)| blake3::hash(json).to_hex().as_bytes() == *hash);
         Ok(whole.and_then(|(json, _)| serde_json::from_slice(json).ok()))
     }
 

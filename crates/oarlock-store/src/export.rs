@@ -37,16 +37,22 @@ struct Array {
 
 /// Drops the tags that make the tree exact. `leaf` gets each tagged node that has no plain form, and its path.
 fn plain(node: Json, path: &str, leaf: &mut impl FnMut(&str, Map<String, Json>) -> Json) -> Json {
-    let below = |name: &dyn std::fmt::Display| if path.is_empty() { name.to_string() } else { format!("{path}.{name}") };
+    let below = |name: &dyn std::fmt::Display| {
+        if path.is_empty() { name.to_string() } else { format!("{path}.{name}") }
+    };
     let mut fields = match node {
-        Json::Array(items) => return items.into_iter().enumerate().map(|(at, item)| plain(item, &below(&at), leaf)).collect(),
+        Json::Array(items) => {
+            return items.into_iter().enumerate().map(|(at, item)| plain(item, &below(&at), leaf)).collect();
+        }
         Json::Object(fields) => fields,
         scalar => return scalar,
     };
     let tag = fields.get("$").and_then(Json::as_str).map(String::from);
     let mut take = |name| fields.shift_remove(name).unwrap_or_default();
     match tag.as_deref() {
-        None => fields.into_iter().map(|(name, item)| (name.clone(), plain(item, &below(&name), leaf))).collect(),
+        None => {
+            fields.into_iter().map(|(name, item)| (name.clone(), plain(item, &below(&name), leaf))).collect()
+        }
         Some("tuple" | "set" | "frozenset") => plain(take("items"), path, leaf),
         Some("record") => plain(take("fields"), path, leaf),
         Some("enum") => plain(take("value"), path, leaf),
@@ -90,8 +96,11 @@ impl Store {
             match (node["$"].as_str(), files.get(index), arrays.get(index)) {
                 (Some("file" | "dir"), Some(Data::Tree(tree)), _) => {
                     let numbered = (2..).map(|count| format!("{count}-{}", tree.name));
-                    let mut names = [tree.name.clone(), format!("{path}-{}", tree.name)].into_iter().chain(numbered);
-                    let name = names.find(|name| !name.contains('/') && taken.insert(name.clone())).unwrap_or_default();
+                    let mut names =
+                        [tree.name.clone(), format!("{path}-{}", tree.name)].into_iter().chain(numbered);
+                    let name = names
+                        .find(|name| !name.contains('/') && taken.insert(name.clone()))
+                        .unwrap_or_default();
                     node.insert("path".into(), name.clone().into());
                     trees.push((dir.join(name), tree));
                 }
@@ -108,7 +117,10 @@ impl Store {
         let paths = [dir.join(RESULT)].into_iter().chain(arrays_file.clone());
         let paths: Vec<_> = paths.chain(trees.iter().map(|(path, _)| path.clone())).collect();
         if let Some(path) = paths.iter().find(|path| path.symlink_metadata().is_ok()) {
-            return Err(io::Error::other(format!("{} exists already; name another directory", path.display())));
+            return Err(io::Error::other(format!(
+                "{} exists already; name another directory",
+                path.display()
+            )));
         }
         fs_err::create_dir_all(dir)?;
         trees.iter().try_for_each(|(path, tree)| self.blobs.lay_out(tree, path, false, 0o644).map(drop))?;
@@ -120,7 +132,8 @@ impl Store {
     fn write_arrays(&self, arrays: &[(String, &Array)], blobs: &[Blob], path: &Path) -> io::Result<()> {
         let (mut header, mut end) = (Map::new(), 0);
         for (name, array) in arrays {
-            let entry = json!({"dtype": array.dtype, "shape": array.shape, "data_offsets": [end, end + array.size]});
+            let entry =
+                json!({"dtype": array.dtype, "shape": array.shape, "data_offsets": [end, end + array.size]});
             if header.insert(name.clone(), entry).is_some() {
                 return Err(io::Error::other(format!("two of the result's arrays would be named {name}")));
             }

@@ -45,7 +45,9 @@ impl Pinned<'_> {
     fn refresh(&mut self) -> io::Result<()> {
         let mut pins = self.objects.list(PINS)?;
         pins.retain(|pin| !self.ignored.contains(first_name(pin)) && self.read.insert(pin.name.clone()));
-        for text in side_by_side(self.objects.width(), &pins, |pin| self.objects.get(&format!("{PINS}/{}", pin.name))) {
+        for text in
+            side_by_side(self.objects.width(), &pins, |pin| self.objects.get(&format!("{PINS}/{}", pin.name)))
+        {
             self.hashes.extend(String::from_utf8_lossy(&text?.unwrap_or_default()).lines().map(String::from));
         }
         Ok(())
@@ -67,11 +69,16 @@ fn keys<'a>(prefix: &str, listed: impl IntoIterator<Item = &'a Listed>) -> Vec<S
 impl Store {
     pub fn collect(&self, collection: &Collection) -> Result<Collected> {
         let now = Timestamp::now();
-        let is_old = |time: Timestamp| collection.older_than.is_some_and(|age| now.duration_since(time).unsigned_abs() > age && time < now);
+        let is_old = |time: Timestamp| {
+            collection
+                .older_than
+                .is_some_and(|age| now.duration_since(time).unsigned_abs() > age && time < now)
+        };
         let (runs, mut collected, mut gone) = (self.runs()?, Collected::default(), HashSet::new());
         if collection.older_than.is_some() {
             for (id, summary) in runs.iter().zip(self.summaries(&runs)) {
-                if summary.is_ok_and(|run| run.status.has_ended() && is_old(run.ended.unwrap_or(run.created))) {
+                if summary.is_ok_and(|run| run.status.has_ended() && is_old(run.ended.unwrap_or(run.created)))
+                {
                     gone.insert(id.id.clone());
                     if !collection.dry_run {
                         self.run(id.clone()).remove()?;
@@ -81,8 +88,11 @@ impl Store {
         }
         collected.runs = gone.len();
         let recorded: HashSet<_> = runs.into_iter().map(|run| run.id).collect();
-        let mut cached = |known: &mut HashSet<String>| self.sweep_cache(collection, &is_old, known, &mut collected.cache_entries);
-        (collected.blobs, collected.bytes) = sweep(&*self.objects, &recorded, &gone, collection.dry_run, &mut cached)?;
+        let mut cached = |known: &mut HashSet<String>| {
+            self.sweep_cache(collection, &is_old, known, &mut collected.cache_entries)
+        };
+        (collected.blobs, collected.bytes) =
+            sweep(&*self.objects, &recorded, &gone, collection.dry_run, &mut cached)?;
         if self.is_remote() && !collection.dry_run {
             self.sweep_mirror(&recorded)?;
         }
@@ -99,20 +109,29 @@ impl Store {
     ) -> io::Result<Vec<String>> {
         let mut entries = self.objects.list(CACHE)?;
         entries.retain(|entry| known.insert(format!("{} {}", entry.name, entry.modified)));
-        let (old, mut kept): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| collection.whole_cache || is_old(entry.modified));
+        let (old, mut kept): (Vec<_>, Vec<_>) =
+            entries.iter().partition(|entry| collection.whole_cache || is_old(entry.modified));
         *removed += old.iter().filter(|entry| last_name(entry) != LATEST).count();
         if !collection.dry_run {
             self.objects.delete(&keys(CACHE, old))?;
         }
         kept.retain(|entry| last_name(entry) != LATEST);
         let blobs = side_by_side(self.objects.width(), &keys(CACHE, kept), |key| {
-            let Some(value) = self.cache_entry(key)?.and_then(|entry| entry.value) else { return Ok(Vec::new()) };
+            let Some(value) = self.cache_entry(key)?.and_then(|entry| entry.value) else {
+                return Ok(Vec::new());
+            };
             match self.contents(&value) {
                 Err(error) if error.kind() == ErrorKind::InvalidData => Ok(Vec::new()),
                 contents => Ok(contents?.blobs(&value)),
             }
         });
-        Ok(blobs.into_iter().collect::<io::Result<Vec<_>>>()?.into_iter().flatten().map(|blob| blob.hash).collect())
+        Ok(blobs
+            .into_iter()
+            .collect::<io::Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .map(|blob| blob.hash)
+            .collect())
     }
 
     /// The mirror keeps only what runs that are still going, or that gave files to their callers, have pinned.
@@ -121,7 +140,9 @@ impl Store {
         let pinning: HashSet<_> = mirror.directories(PINS)?.into_iter().collect();
         let runs: Vec<_> = self.runs()?.into_iter().filter(|run| pinning.contains(&run.id)).collect();
         for (run, summary) in runs.iter().zip(self.summaries(&runs)) {
-            if summary.is_ok_and(|summary| summary.status.has_ended()) && mirror.list(&format!("{VIEWS}/{}", run.id))?.is_empty() {
+            if summary.is_ok_and(|summary| summary.status.has_ended())
+                && mirror.list(&format!("{VIEWS}/{}", run.id))?.is_empty()
+            {
                 self.forget_locally(&run.id)?;
             }
         }
@@ -150,7 +171,9 @@ fn sweep(
         }
         for run in objects.directories(VIEWS)?.iter().filter(|run| !recorded.contains(*run)) {
             let views = format!("{VIEWS}/{run}");
-            if objects.list(&format!("{PINS}/{run}"))?.is_empty() && objects.list(&views)?.iter().all(|file| file.modified < abandoned) {
+            if objects.list(&format!("{PINS}/{run}"))?.is_empty()
+                && objects.list(&views)?.iter().all(|file| file.modified < abandoned)
+            {
                 objects.delete_below(&views)?;
             }
         }
@@ -173,10 +196,11 @@ fn sweep(
         let doom = Doom { collector: oarlock_os::this_process().clone(), time: Timestamp::now(), blobs };
         let key = format!("{DOOMED}/{}", crate::unique_name()?);
         objects.put(&key, &serde_json::to_vec(&doom)?)?;
-        let deleted = keep_unwanted(&mut batch).and_then(|()| match Timestamp::now() < doom.time + DOOM_LASTS / 2 {
-            true => objects.delete(&keys(BLOBS, &batch)),
-            false => Err(io::Error::other("the store is too slow to be collected safely just now")),
-        });
+        let deleted =
+            keep_unwanted(&mut batch).and_then(|()| match Timestamp::now() < doom.time + DOOM_LASTS / 2 {
+                true => objects.delete(&keys(BLOBS, &batch)),
+                false => Err(io::Error::other("the store is too slow to be collected safely just now")),
+            });
         objects.delete(&[key]).and(deleted)?;
         removed.append(&mut batch);
     }

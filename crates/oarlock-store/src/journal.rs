@@ -96,7 +96,9 @@ impl Writer {
                 Err(RecvTimeoutError::Timeout) => {}
             }
             if !self.unwritten.is_empty() && Instant::now() >= write_at {
-                let pause = self.write().map_or(Duration::from_secs(1), |file| file.pause().min(Duration::from_secs(1)));
+                let pause = self
+                    .write()
+                    .map_or(Duration::from_secs(1), |file| file.pause().min(Duration::from_secs(1)));
                 write_at = Instant::now() + pause;
             }
             if Instant::now() >= beat_at {
@@ -110,7 +112,9 @@ impl Writer {
         let file = match &mut self.file {
             Some(file) => file,
             none => {
-                let file = none.insert(self.run.objects().append_to(&self.run.key(&format!("{JOURNALS}/{}", self.name)))?);
+                let file = none.insert(
+                    self.run.objects().append_to(&self.run.key(&format!("{JOURNALS}/{}", self.name)))?,
+                );
                 file.reserve(RESERVE);
                 file
             }

@@ -36,7 +36,10 @@ pub use view::{AttemptView, JobView, RunReader, RunSummary, RunView, Status, Tak
 pub enum Error {
     #[error(transparent)]
     Io(#[from] std::io::Error),
-    #[error("the store {place} has format {found}, and this Oarlock reads format {}; upgrade Oarlock", store::FORMAT)]
+    #[error(
+        "the store {place} has format {found}, and this Oarlock reads format {}; upgrade Oarlock",
+        store::FORMAT
+    )]
     Format { place: Place, found: String },
     #[error("{0}")]
     Settings(String),

@@ -91,7 +91,8 @@ impl Cursor {
             let rest = &self.buffer[self.used..];
             if let Some((header, body)) = rest.split_first_chunk() {
                 let place = || format!("byte {}", self.offset - rest.len() as u64);
-                let header = ChunkHeader::decode(header).ok_or_else(|| Error::Damaged { file: file.key.clone(), place: place() })?;
+                let header = ChunkHeader::decode(header)
+                    .ok_or_else(|| Error::Damaged { file: file.key.clone(), place: place() })?;
                 if body.len() >= header.len as usize {
                     return Ok(Some(header));
                 }
@@ -136,7 +137,11 @@ impl LogReader {
         let mut cursors = Vec::new();
         for ((name, _), buffer) in files.iter().zip(first_bytes) {
             let buffer = buffer?;
-            cursors.push(self.cursors.remove(name).unwrap_or(Cursor { offset: buffer.len() as u64, buffer, used: 0 }));
+            cursors.push(self.cursors.remove(name).unwrap_or(Cursor {
+                offset: buffer.len() as u64,
+                buffer,
+                used: 0,
+            }));
         }
 
         let (mut order, mut headers) = (BinaryHeap::new(), vec![None; files.len()]);

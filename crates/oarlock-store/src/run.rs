@@ -96,8 +96,12 @@ impl Run {
     }
 
     pub fn cancellations(&self) -> io::Result<Cancellations> {
-        let parse = |name: &str| name.split_once('-').and_then(|(number, job)| Some((number.parse().ok()?, job.into())));
-        Ok(Cancellations(self.objects().list(&self.key(CANCELLED))?.iter().filter_map(|each| parse(&each.name)).collect()))
+        let parse = |name: &str| {
+            name.split_once('-').and_then(|(number, job)| Some((number.parse().ok()?, job.into())))
+        };
+        Ok(Cancellations(
+            self.objects().list(&self.key(CANCELLED))?.iter().filter_map(|each| parse(&each.name)).collect(),
+        ))
     }
 
     pub(crate) fn summary(&self) -> Result<RunSummary> {
@@ -111,7 +115,8 @@ impl Run {
     pub fn summarise(&self) -> Result<()> {
         let view = self.view()?;
         if view.status.has_ended() {
-            self.objects().put(&self.key(SUMMARY), &serde_json::to_vec(&view.summary()).map_err(io::Error::from)?)?;
+            self.objects()
+                .put(&self.key(SUMMARY), &serde_json::to_vec(&view.summary()).map_err(io::Error::from)?)?;
             // A resume that began meanwhile may have looked for the summary too soon.
             if self.objects().get(&self.key(&format!("{CLAIMS}/{}", view.generation + 1)))?.is_some() {
                 self.objects().delete(&[self.key(SUMMARY)])?;
@@ -140,7 +145,8 @@ impl Run {
         journal.close().blocking_recv().map_err(io::Error::other)??;
         let own = split_job_id(job).1;
         let logs = Growing::list(self.objects(), &self.key(LOGS))?;
-        let logs = logs.iter().filter(|(name, _)| split_job_id(name).0 == own).flat_map(|(_, file)| file.keys());
+        let logs =
+            logs.iter().filter(|(name, _)| split_job_id(name).0 == own).flat_map(|(_, file)| file.keys());
         self.objects().delete(&logs.chain([self.key(SUMMARY)]).collect::<Vec<_>>())?;
         let pins = format!("{PINS}/{}", self.id.id);
         for objects in [self.objects(), &self.store.blobs.directory] {

@@ -30,13 +30,21 @@ impl Store {
         let progress = Arc::<Progress>::default();
         let bucket = match &location.place {
             Place::Directory(_) => None,
-            Place::S3 { bucket, prefix } => Some(Arc::new(Bucket::open(bucket, prefix, progress.clone(), impatient)?)),
+            Place::S3 { bucket, prefix } => {
+                Some(Arc::new(Bucket::open(bucket, prefix, progress.clone(), impatient)?))
+            }
         };
         let objects: Arc<dyn Objects> = match &bucket {
             Some(bucket) => bucket.clone(),
             None => Arc::new(Directory(location.local.clone())),
         };
-        Ok(Self { blobs: Arc::new(Blobs::new(&location.local)), location: Arc::new(location), progress, objects, bucket })
+        Ok(Self {
+            blobs: Arc::new(Blobs::new(&location.local)),
+            location: Arc::new(location),
+            progress,
+            objects,
+            bucket,
+        })
     }
 
     /// Whether the store exists.
@@ -62,7 +70,9 @@ impl Store {
             return Err(Error::ForeignOwner(root));
         }
         let (exists, is_new) = (Self::check_format(&location)?, !root.exists());
-        let cannot = |error: io::Error| io::Error::new(error.kind(), format!("cannot create {}: {error}", root.display()));
+        let cannot = |error: io::Error| {
+            io::Error::new(error.kind(), format!("cannot create {}: {error}", root.display()))
+        };
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&root).map_err(cannot)?;
         let store = Self::attach(location)?;
         if !exists {

@@ -22,7 +22,9 @@ struct Site {
 static SITES: LazyLock<Mutex<HashMap<PathBuf, Arc<Site>>>> = LazyLock::new(Mutex::default);
 
 fn modified(path: &Path) -> String {
-    path.metadata().map(|about| format!("{}.{}:{}", about.mtime(), about.mtime_nsec(), about.len())).unwrap_or_default()
+    path.metadata()
+        .map(|about| format!("{}.{}:{}", about.mtime(), about.mtime_nsec(), about.len()))
+        .unwrap_or_default()
 }
 
 fn top_name(path: &str) -> &str {
@@ -42,9 +44,11 @@ impl Site {
         let mut site = Self { stamp, entries: HashMap::new(), versions: HashMap::new() };
         for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
             let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-            if let Some((_, version)) = name.strip_suffix(".dist-info").and_then(|stem| stem.split_once('-')) {
+            if let Some((_, version)) = name.strip_suffix(".dist-info").and_then(|stem| stem.split_once('-'))
+            {
                 // Two commits of a library that is installed from git often have one version.
-                let origin = std::fs::read(path.join("direct_url.json")).map(|json| format!(" ({:.8})", blake3::hash(&json).to_hex()));
+                let origin = std::fs::read(path.join("direct_url.json"))
+                    .map(|json| format!(" ({:.8})", blake3::hash(&json).to_hex()));
                 let version = format!("{version}{}", origin.unwrap_or_default());
                 let record = std::fs::read_to_string(path.join("RECORD")).unwrap_or_default();
                 for package in record.lines().map(top_name).collect::<BTreeSet<_>>() {
@@ -63,9 +67,17 @@ impl Site {
         Some(match self.versions.get(package) {
             Some(versions) => Vec::from_iter(versions.iter().cloned()).join(", "),
             None => {
-                let files = walkdir::WalkDir::new(entry).sort_by_file_name().into_iter().flatten().map(|entry| entry.into_path());
-                let code = files.filter(|file| file.extension().is_some_and(|kind| kind == "py" || kind == "so"));
-                format!("files {:.8}", blake3::hash(code.map(|file| modified(&file)).collect::<String>().as_bytes()).to_hex())
+                let files = walkdir::WalkDir::new(entry)
+                    .sort_by_file_name()
+                    .into_iter()
+                    .flatten()
+                    .map(|entry| entry.into_path());
+                let code =
+                    files.filter(|file| file.extension().is_some_and(|kind| kind == "py" || kind == "so"));
+                format!(
+                    "files {:.8}",
+                    blake3::hash(code.map(|file| modified(&file)).collect::<String>().as_bytes()).to_hex()
+                )
             }
         })
     }
@@ -86,11 +98,20 @@ pub fn stamp(setting: &Setting) -> String {
 
 fn versions(setting: &Setting, packages: impl IntoIterator<Item = String>) -> BTreeMap<String, String> {
     let mut packages = packages.into_iter().peekable();
-    let sites: Vec<_> = directories(setting).filter(|_| packages.peek().is_some()).map(|dir| (is_site(&dir), Site::of(&dir))).collect();
+    let sites: Vec<_> = directories(setting)
+        .filter(|_| packages.peek().is_some())
+        .map(|dir| (is_site(&dir), Site::of(&dir)))
+        .collect();
     // A project's `wandb` directory of logs is not the library.
-    let holds = |(is_site, site): &&(bool, Arc<Site>), package: &str| *is_site || site.versions.contains_key(package);
-    let version = |package: &str| sites.iter().filter(|site| holds(site, package)).find_map(|(_, site)| site.version(package));
-    packages.map(|package| (version(&package).unwrap_or("none".into()), package)).map(|(version, package)| (package, version)).collect()
+    let holds =
+        |(is_site, site): &&(bool, Arc<Site>), package: &str| *is_site || site.versions.contains_key(package);
+    let version = |package: &str| {
+        sites.iter().filter(|site| holds(site, package)).find_map(|(_, site)| site.version(package))
+    };
+    packages
+        .map(|package| (version(&package).unwrap_or("none".into()), package))
+        .map(|(version, package)| (package, version))
+        .collect()
 }
 
 /// For a job that has just ended.
@@ -106,7 +127,10 @@ pub fn resolve(setting: &Setting, libraries: BTreeSet<String>, modules: BTreeMap
 pub fn changes(setting: &Setting, uses: &Uses) -> Vec<String> {
     let now = versions(setting, uses.libraries.keys().cloned());
     let libraries = uses.libraries.iter().zip(now.values()).filter(|((_, then), now)| then != now);
-    let hash = |file: &str| directories(setting).find_map(|dir| Some(blake3::hash(&std::fs::read(dir.join(file)).ok()?).to_string()));
+    let hash = |file: &str| {
+        directories(setting)
+            .find_map(|dir| Some(blake3::hash(&std::fs::read(dir.join(file)).ok()?).to_string()))
+    };
     let modules = uses.modules.iter().filter(|(file, then)| hash(file).as_ref() != Some(then));
     libraries
         .map(|((name, then), now)| format!("library {name} changed from {then} to {now}"))

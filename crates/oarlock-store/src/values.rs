@@ -35,7 +35,8 @@ pub(crate) enum Data {
 
 impl Contents {
     pub(crate) fn blobs(&self, value: &Value) -> Vec<Blob> {
-        let trees = self.files.iter().filter_map(|data| if let Data::Tree(tree) = data { Some(tree) } else { None });
+        let trees =
+            self.files.iter().filter_map(|data| if let Data::Tree(tree) = data { Some(tree) } else { None });
         let in_trees = trees.flat_map(|tree| &tree.files).map(|file| &file.blob);
         let own = if let Document::Blob(blob) = &value.document { Some(blob) } else { None };
         self.blobs.iter().chain(in_trees).chain(own).collect::<BTreeSet<_>>().into_iter().cloned().collect()
@@ -70,7 +71,9 @@ impl Store {
 
     fn for_each_blob(&self, blobs: &[Blob], act: impl Fn(&Blob) -> io::Result<()> + Sync) -> io::Result<()> {
         let (large, small): (Vec<_>, Vec<_>) = blobs.iter().partition(|blob| blob.size > LARGE);
-        side_by_side(self.objects.width(), &small, |blob| act(blob)).into_iter().collect::<io::Result<()>>()?;
+        side_by_side(self.objects.width(), &small, |blob| act(blob))
+            .into_iter()
+            .collect::<io::Result<()>>()?;
         side_by_side(LARGE_AT_ONCE, &large, |blob| act(blob)).into_iter().collect()
     }
 
@@ -118,8 +121,10 @@ impl Store {
     /// The first of the value's `copy=False` data that has changed since.
     pub fn changed_reference(&self, value: &Value) -> io::Result<Option<String>> {
         let references = self.contents(value)?.files.into_iter();
-        let mut references = references.filter_map(|data| if let Data::Reference(it) = data { Some(it) } else { None });
-        let changed = references.find(|it| self.stamp(&it.location, it.is_dir).ok().as_ref() != Some(&it.stamp));
+        let mut references =
+            references.filter_map(|data| if let Data::Reference(it) = data { Some(it) } else { None });
+        let changed =
+            references.find(|it| self.stamp(&it.location, it.is_dir).ok().as_ref() != Some(&it.stamp));
         Ok(changed.map(|reference| reference.location))
     }
 
@@ -130,9 +135,17 @@ impl Store {
     }
 
     /// The objects that an `s3://` URL names, each with its path below it.
-    fn look_up(&self, url: &str, is_dir: bool) -> io::Result<(Bucket, Vec<(String, object_store::ObjectMeta)>)> {
-        let Ok(Place::S3 { bucket, prefix }) = crate::location::parse_place(url.as_ref(), Path::new("/")) else {
-            return Err(io::Error::new(ErrorKind::InvalidInput, format!("{url} is neither a path nor s3://BUCKET/KEY")));
+    fn look_up(
+        &self,
+        url: &str,
+        is_dir: bool,
+    ) -> io::Result<(Bucket, Vec<(String, object_store::ObjectMeta)>)> {
+        let Ok(Place::S3 { bucket, prefix }) = crate::location::parse_place(url.as_ref(), Path::new("/"))
+        else {
+            return Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                format!("{url} is neither a path nor s3://BUCKET/KEY"),
+            ));
         };
         let bucket = Bucket::open(&bucket, &prefix, self.progress.clone(), true)?;
         let mut objects = match is_dir {
@@ -146,7 +159,9 @@ impl Store {
         objects.sort_by(|a, b| a.0.cmp(&b.0));
         match objects.len() {
             0 => Err(io::Error::new(ErrorKind::NotFound, format!("{url} does not exist"))),
-            count if count > MOST_FILES => Err(io::Error::other(format!("{url} holds more than {MOST_FILES} files"))),
+            count if count > MOST_FILES => {
+                Err(io::Error::other(format!("{url} holds more than {MOST_FILES} files")))
+            }
             _ => Ok((bucket, objects)),
         }
     }
@@ -157,14 +172,19 @@ impl Store {
             return self.blobs.stamp(location.as_ref(), is_dir);
         }
         let objects = self.look_up(location, is_dir)?.1;
-        let versions: Vec<_> = objects.iter().map(|(name, it)| (name, it.size, &it.e_tag, &it.version)).collect();
+        let versions: Vec<_> =
+            objects.iter().map(|(name, it)| (name, it.size, &it.e_tag, &it.version)).collect();
         Ok(blake3::hash(&serde_json::to_vec(&versions)?).to_string())
     }
 
     /// Copies what an `s3://` URL names into this machine's blobs.
     pub fn import(&self, owner: &Owner, url: &str, is_dir: bool) -> io::Result<Tree> {
         let (bucket, objects) = self.look_up(url, is_dir)?;
-        let width = if objects.iter().any(|(_, object)| object.size > LARGE) { LARGE_AT_ONCE } else { bucket.width() };
+        let width = if objects.iter().any(|(_, object)| object.size > LARGE) {
+            LARGE_AT_ONCE
+        } else {
+            bucket.width()
+        };
         let files = side_by_side(width, &objects, |(path, object)| {
             let mut file = self.blobs.directory.begin()?;
             bucket.download(object, &mut file)?;

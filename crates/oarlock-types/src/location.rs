@@ -28,4 +28,3 @@ pub struct Location {
     /// The user named it.
     pub chosen: bool,
 }
-

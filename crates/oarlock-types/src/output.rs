@@ -65,7 +65,8 @@ impl ChunkHeader {
 
     /// Appends a whole chunk, stamped with the present time.
     pub fn push(source: Source, kind: ChunkKind, bytes: &[u8], out: &mut Vec<u8>) {
-        Self { micros: jiff::Timestamp::now().as_microsecond(), source, kind, len: bytes.len() as u32 }.encode(out);
+        Self { micros: jiff::Timestamp::now().as_microsecond(), source, kind, len: bytes.len() as u32 }
+            .encode(out);
         out.extend_from_slice(bytes);
     }
 

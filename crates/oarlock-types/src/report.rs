@@ -37,7 +37,11 @@ impl fmt::Display for FailureReport<'_> {
             let (run, own) = split_job_id(job);
             if self.attempt.is_some() {
                 let rank = failure.rank.map(|rank| format!(" --rank {rank}")).unwrap_or_default();
-                let (gap, id) = if own == "0" { ("", run) } else { (if self.resumable { "  " } else { "" }, short_job_id(job)) };
+                let (gap, id) = if own == "0" {
+                    ("", run)
+                } else {
+                    (if self.resumable { "  " } else { "" }, short_job_id(job))
+                };
                 footer.push(format!("logs: {gap}oarlock logs {id}{rank}"));
             }
             if self.resumable {

@@ -11,14 +11,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from oarlock._code.module import Module, Statement, parse
-from oarlock._code.scan import WHOLE, Use
+from oarlock._code.scan import FINDS_SUBCLASSES, WHOLE, Use
 from oarlock._code.snapshot import Snapshot
 from oarlock._task import Runnable
 from oarlock._values.contents import Contents
 from oarlock._values.digest import Digester, digest_of
 
 _OWN_GLOBALS = {"globals", "eval", "exec"}
-_FINDS_SUBCLASSES = {"__init_subclass__", "__subclasses__"}
 
 
 def _state(value: Any) -> object:
@@ -45,7 +44,6 @@ class Reach:
         self._snapshot = snapshot
         self._contents = contents
         self._modules: dict[str, Module | None] = {}
-        self._finds_subclasses = False
         self._waiting = set(uses)
         done: set[Use] = set()
         while waiting := self._waiting - done:
@@ -55,7 +53,7 @@ class Reach:
                 self._load(use.module)
             for use in waiting:
                 self._follow(use)
-            if self._finds_subclasses:
+            if any(use.names & FINDS_SUBCLASSES for use in done):
                 self._waiting.update(self._subclasses())
 
     def _subclasses(self) -> Iterable[Use]:
@@ -102,7 +100,6 @@ class Reach:
         self._waiting.update(Use(name, each, code.names) for each in code.globals)
         if code.globals & _OWN_GLOBALS:
             self._waiting.add(Use(name, None, WHOLE))
-        self._finds_subclasses |= bool(code.names & _FINDS_SUBCLASSES)
         return code.digest
 
     def _follow(self, use: Use) -> None:

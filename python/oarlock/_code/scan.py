@@ -12,6 +12,7 @@ from oarlock import _native
 
 # Code that uses one of these can reach any name of a module.
 WHOLE = frozenset({"globals", "eval", "exec", "vars", "getattr", "__dict__"})
+FINDS_SUBCLASSES = frozenset({"__init_subclass__", "__subclasses__"})
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
@@ -32,6 +33,8 @@ class Scan(NamedTuple):
     imports: tuple[tuple[str, tuple[str, ...]], ...]
 
     def uses(self, package: str) -> Iterator[Use]:
+        if self.names & FINDS_SUBCLASSES:
+            yield Use("builtins", "type", FINDS_SUBCLASSES)
         for relative, taken in self.imports:
             with contextlib.suppress(ImportError):
                 module = resolve_name(relative, package)

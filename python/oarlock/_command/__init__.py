@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from oarlock import _client
-from oarlock._errors import Cancelled, DryRunEnds, OarlockError, TaskFailed
+from oarlock._errors import Cancelled, DryRunEnds, OarlockError, TaskFailed, Terminated
 
 SUCCESS, FAILED_RUN, WRONG_CALL = 0, 1, 2
 
@@ -32,6 +32,8 @@ def main(command: str) -> int:
         return _run(options, out, began)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except Terminated:
+        return 128 + signal.SIGTERM
     except Exception as error:
         from oarlock._runs import describe, users_traceback
 

@@ -46,11 +46,9 @@ def script(file: str, path: list[str] | None = None, package: str | None = None)
 
 
 def suggestion(word: str, choices: list[str], spell: str = "{}") -> str:
-    close = difflib.get_close_matches(word.lower(), choices, 1, 0.5) or difflib.get_close_matches(
-        word, choices, 1, 0.5
-    )
-    if close:
-        return f"did you mean {spell.format(close[0])}?"
+    lowered = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.lower(), lowered, 1, 0.5):
+        return f"did you mean {spell.format(lowered[close[0]])}?"
     return (
         f"there {'is' if len(choices) == 1 else 'are'} {', '.join(map(spell.format, choices[:30])) or 'none'}"
     )
@@ -79,13 +77,18 @@ def pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[...,
 def origin(found: dict[str, Any]) -> Runnable[..., object]:
     """The function of a run that is to be resumed, as it is today."""
     run, where = found["run"], found["origin"]
-    if where["name"] is None:
-        raise WrongCall(
-            f"{found['name']} has no name at the top of a file; call {found['name']}.resume({run!r}) where it is defined"
+    if where["name"] is not None:
+        if os.path.isdir(where["directory"]):
+            os.chdir(where["directory"])
+        sys.path[:] = where["path"]
+        module = (
+            script(where["file"], where["path"], where["package"])
+            if where["file"]
+            else importlib.import_module(where["module"])
         )
-    if os.path.isdir(where["directory"]):
-        os.chdir(where["directory"])
-    if where["file"]:
-        return pick(script(where["file"], where["path"], where["package"]), where["file"], where["name"])
-    sys.path[:] = where["path"]
-    return pick(importlib.import_module(where["module"]), where["module"], where["name"])
+        if isinstance(target := vars(module).get(where["name"]), Runnable):
+            return target
+    name = found["name"]
+    raise WrongCall(
+        f"{name} is not defined at the top of a file; call {name}.resume({run!r}) where it is defined"
+    )

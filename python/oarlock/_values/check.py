@@ -65,7 +65,7 @@ class Checker:
 
     def check(self, value: Any, hint: Any, path: str) -> None:
         if hint is Any or (type(value) is hint and hint in (int, float, str, bool)):
-            return
+            return None
         if isinstance(value, Job) and self._takes_jobs:
             return self._job(value, hint, path)
         origin, args = hints.parts(hint)

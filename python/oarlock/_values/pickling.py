@@ -50,7 +50,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if function := cached_function(obj):
             return _empty_cache, (obj.cache_parameters(), obj.__qualname__), {"__wrapped__": function}
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and vars(obj).get("__slots__") and reduced is not NotImplemented:
+            # cloudpickle's copy would keep its attributes in a `__dict__`, which the class itself lacks.
+            reduced[1][3]["__slots__"] = vars(obj)["__slots__"]
+        return reduced
 
 
 def dumps(value: object, pickler: Callable[[IO[bytes]], Pickler] = Pickler) -> bytes:

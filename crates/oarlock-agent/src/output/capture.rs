@@ -152,7 +152,9 @@ impl Reader {
         let size = output.spec.job.output.terminal.sizes[route.source.stream as usize];
         let (ours, theirs) = match size.filter(|_| route.shown && route.file.is_none()) {
             // Progress bars and colours depend on finding a terminal, as they would under torchrun.
-            Some(size) => pseudo_terminal(size, LABEL_WIDTH.max(route.label.as_ref().map_or(0, String::len) as u16))?,
+            Some(size) => {
+                pseudo_terminal(size, LABEL_WIDTH.max(route.label.as_ref().map_or(0, String::len) as u16))?
+            }
             None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
         rustix::io::ioctl_fionbio(&ours, true)?;

@@ -57,7 +57,15 @@ impl Output {
             sink.warn_of_errors(notices.clone(), "output is missing from --log-dir");
             sink
         });
-        Rc::new(Self { spec, notices, live, showed: Cell::new(false), log: Cell::new(None), store: OnceCell::new(), files })
+        Rc::new(Self {
+            spec,
+            notices,
+            live,
+            showed: Cell::new(false),
+            log: Cell::new(None),
+            store: OnceCell::new(),
+            files,
+        })
     }
 
     pub(crate) fn log_dir(&self) -> Option<PathBuf> {

@@ -161,7 +161,8 @@ fn drain(
             progress.handled = handled;
             progress.error = progress.error.take().or(written.err().map(|error| error.to_string()));
         });
-        let can_wait = |queue: &mut Queue| queue.wanted <= handled && !queue.closed && queue.chunks.len() < BATCH;
+        let can_wait =
+            |queue: &mut Queue| queue.wanted <= handled && !queue.closed && queue.chunks.len() < BATCH;
         drop(shared.filled.wait_timeout_while(shared.lock(), pause, can_wait));
     }
 }

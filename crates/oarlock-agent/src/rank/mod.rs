@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use oarlock_os::{Child, Children, Exit, Sender, sleep_until};
 use oarlock_store::Store;
-use oarlock_types::{Product,
-    Assignment, FailureKind, Fault, NodeSpec, NodeStart, Program, Report, Signal, Source, StartMode, Stream,
+use oarlock_types::{
+    Assignment, FailureKind, Fault, NodeSpec, NodeStart, Product, Program, Report, Signal, Source, StartMode,
+    Stream,
 };
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -190,7 +191,8 @@ impl<'a> Rank<'a> {
         };
         match published {
             Ok(()) => self.node.reports.send(&Report::Produced { rank: self.rank, product }),
-            Err(error) => self.report(Fault::new(FailureKind::Exception, format!("could not store its result: {error}"))),
+            Err(error) => self
+                .report(Fault::new(FailureKind::Exception, format!("could not store its result: {error}"))),
         }
     }
 

@@ -31,4 +31,3 @@ impl Watch {
         (memory::oom_kills()? > self.older).then(|| Kill { limit: memory::limit() })
     }
 }
-

@@ -90,7 +90,11 @@ impl Variables {
 
     /// `context()` makes it.
     fn workdir(&self, assignment: &Assignment, local_rank: u32) -> PathBuf {
-        own_scratch(&self.spec).join(format!("work-{}-{}", assignment.attempt, assignment.first_rank + local_rank))
+        own_scratch(&self.spec).join(format!(
+            "work-{}-{}",
+            assignment.attempt,
+            assignment.first_rank + local_rank
+        ))
     }
 
     /// A full disk is no reason not to train, so only other errors count.

@@ -216,7 +216,6 @@ impl Pool {
                 (0..).zip(standbys).filter_map(|(rank, standby)| Some((rank, standby?))).collect();
         }
     }
-
 }
 
 fn reason_not_to_fork(spec: &NodeSpec) -> Option<&'static str> {

@@ -16,18 +16,31 @@ impl Pool {
         let spec = &self.spawner.spec;
         if let Some((server, prediction, lease)) = self.spares.take(spec).await {
             let mut known = self.known.borrow_mut();
-            (known.reaches, known.reason) = (Some(prediction.reaches), lease.spoiled.clone().or(prediction.reason));
+            (known.reaches, known.reason) =
+                (Some(prediction.reaches), lease.spoiled.clone().or(prediction.reason));
             (warm.server, warm.lease) = (Some(server), Some(lease));
             return;
         }
         let Ok(mut interpreter) = self.spawner.interpreter(&Env::new()) else { return };
-        let Some(prediction) = interpreter.predict(spec.job.call().map(|call| call.code.as_path())).await else { return };
+        let Some(prediction) = interpreter.predict(spec.job.call().map(|call| call.code.as_path())).await
+        else {
+            return;
+        };
         self.known.borrow_mut().reaches = Some(prediction.reaches.clone());
         if self.may_share() {
             self.known.borrow_mut().reason.clone_from(&prediction.reason);
-            warm.server = self.serve(Some(Loaded { interpreter, steps: Vec::new() }), prediction.steps.clone()).await;
-            let spoiled = self.known.borrow().reason.clone().filter(|reason| Some(reason) != prediction.reason.as_ref());
-            warm.lease = warm.server.as_ref().and_then(|server| super::spares::Lease::new(spec, server, prediction, spoiled));
+            warm.server =
+                self.serve(Some(Loaded { interpreter, steps: Vec::new() }), prediction.steps.clone()).await;
+            let spoiled = self
+                .known
+                .borrow()
+                .reason
+                .clone()
+                .filter(|reason| Some(reason) != prediction.reason.as_ref());
+            warm.lease = warm
+                .server
+                .as_ref()
+                .and_then(|server| super::spares::Lease::new(spec, server, prediction, spoiled));
         }
     }
 
@@ -85,7 +98,6 @@ impl Pool {
         }
         None
     }
-
 }
 
 impl Loaded {
@@ -112,4 +124,3 @@ impl Loaded {
         }
     }
 }
-

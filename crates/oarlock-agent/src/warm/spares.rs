@@ -30,14 +30,28 @@ pub(super) struct Lease {
 
 fn describe(spec: &NodeSpec) -> Option<((Setting, Env, bool), OsString)> {
     let call = spec.job.call()?;
-    Some(((call.setting.clone(), shared_by_ranks(spec), spec.job.torch.is_some()), call.code.file_name()?.into()))
+    Some((
+        (call.setting.clone(), shared_by_ranks(spec), spec.job.torch.is_some()),
+        call.code.file_name()?.into(),
+    ))
 }
 
 impl Lease {
-    pub(super) fn new(spec: &NodeSpec, server: &Loaded, prediction: Prediction, spoiled: Option<String>) -> Option<Self> {
+    pub(super) fn new(
+        spec: &NodeSpec,
+        server: &Loaded,
+        prediction: Prediction,
+        spoiled: Option<String>,
+    ) -> Option<Self> {
         let (conditions, code) = describe(spec)?;
         let predicted = prediction.steps.clone();
-        Some(Self { conditions, predicted, loaded: server.steps.len(), spoiled, predictions: [(code, prediction)].into() })
+        Some(Self {
+            conditions,
+            predicted,
+            loaded: server.steps.len(),
+            spoiled,
+            predictions: [(code, prediction)].into(),
+        })
     }
 }
 
@@ -54,13 +68,19 @@ impl Spares {
         let mut servers = self.servers.take();
         servers.retain(|(server, _)| server.interpreter.child.is_running());
         let fits = |lease: &Lease| lease.conditions == conditions;
-        let known = servers.iter().find_map(|(_, lease)| lease.predictions.get(&code).filter(|_| fits(lease))).cloned();
+        let known = servers
+            .iter()
+            .find_map(|(_, lease)| lease.predictions.get(&code).filter(|_| fits(lease)))
+            .cloned();
         let prediction = match (known, servers.iter_mut().find(|(_, lease)| fits(lease))) {
-            (None, Some((server, _))) => server.interpreter.predict(spec.job.call().map(|call| call.code.as_path())).await,
+            (None, Some((server, _))) => {
+                server.interpreter.predict(spec.job.call().map(|call| call.code.as_path())).await
+            }
             (known, _) => known,
         };
         let found = prediction.and_then(|prediction| {
-            let index = servers.iter().position(|(_, lease)| fits(lease) && lease.predicted == prediction.steps)?;
+            let index =
+                servers.iter().position(|(_, lease)| fits(lease) && lease.predicted == prediction.steps)?;
             let (server, mut lease) = servers.remove(index);
             if lease.predictions.len() >= MOST_PREDICTIONS {
                 lease.predictions.clear();

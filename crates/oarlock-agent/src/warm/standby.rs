@@ -75,4 +75,3 @@ impl Standby {
             && self.env.iter().filter(early).eq(env.iter().filter(early))
     }
 }
-

@@ -22,7 +22,10 @@ impl<'a> Visitor<'a> for Members {
 
 fn problem(error: &serde_json::Error, first_line: usize) -> Problem {
     let text = error.to_string();
-    (first_line + error.line().max(1) - 1, text.rsplit_once(" at line ").map_or(&*text, |(what, _)| what).into())
+    (
+        first_line + error.line().max(1) - 1,
+        text.rsplit_once(" at line ").map_or(&*text, |(what, _)| what).into(),
+    )
 }
 
 pub(super) fn parse(text: &str) -> Result<Node, Problem> {
@@ -36,10 +39,19 @@ fn node(raw: &RawValue, text: &str, lines: &Lines, depth: usize) -> Result<Node,
     check_depth(depth, line)?;
     let content = match raw.as_bytes()[0] {
         b'"' => Content::Quoted(serde_json::from_str(raw).map_err(refuse)?),
-        b'[' => Content::List(serde_json::from_str::<Vec<_>>(raw).map_err(refuse)?.into_iter().map(below).collect::<Result<_, _>>()?),
+        b'[' => Content::List(
+            serde_json::from_str::<Vec<_>>(raw)
+                .map_err(refuse)?
+                .into_iter()
+                .map(below)
+                .collect::<Result<_, _>>()?,
+        ),
         b'{' => {
             let members = serde_json::Deserializer::from_str(raw).deserialize_map(Members).map_err(refuse)?;
-            map(members.into_iter().map(|(key, raw)| below(raw).map(|value| (key, value.line, value))).collect::<Result<_, _>>()?)?
+            map(members
+                .into_iter()
+                .map(|(key, raw)| below(raw).map(|value| (key, value.line, value)))
+                .collect::<Result<_, _>>()?)?
         }
         _ => Content::Bare(raw.into()),
     };

@@ -64,19 +64,30 @@ fn check_depth(depth: usize, line: usize) -> Result<(), Problem> {
 
 pub fn read(path: &Path) -> Result<Node, String> {
     let mut bytes = Vec::new();
-    fs_err::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(|error| error.to_string())?;
+    fs_err::File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
     if bytes.len() as u64 > LARGEST_FILE {
-        return Err(format!("{} is larger than {} MiB; pass data as a File", path.display(), LARGEST_FILE >> 20));
+        return Err(format!(
+            "{} is larger than {} MiB; pass data as a File",
+            path.display(),
+            LARGEST_FILE >> 20
+        ));
     }
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     let unreadable = text.find(|c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER));
-    let parsed = match (unreadable, path.extension().map(|kind| kind.to_string_lossy().to_lowercase()).as_deref()) {
-        (Some(at), _) => Err((Lines::new(&text).at(at), "this is not UTF-8 text; save the file as UTF-8".into())),
-        (_, Some("json")) => json::parse(&text),
-        (_, Some("toml")) => toml::parse(&text),
-        (_, Some("yaml" | "yml") | None) => yaml::parse(&text),
-        (_, Some(_)) => return Err(format!("{} must end in .yaml, .yml, .toml or .json", path.display())),
-    };
+    let parsed =
+        match (unreadable, path.extension().map(|kind| kind.to_string_lossy().to_lowercase()).as_deref()) {
+            (Some(at), _) => {
+                Err((Lines::new(&text).at(at), "this is not UTF-8 text; save the file as UTF-8".into()))
+            }
+            (_, Some("json")) => json::parse(&text),
+            (_, Some("toml")) => toml::parse(&text),
+            (_, Some("yaml" | "yml") | None) => yaml::parse(&text),
+            (_, Some(_)) => {
+                return Err(format!("{} must end in .yaml, .yml, .toml or .json", path.display()));
+            }
+        };
     parsed.map_err(|(line, problem)| format!("{}:{line}: {problem}", path.display()))
 }
 

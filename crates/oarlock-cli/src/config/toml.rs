@@ -5,7 +5,8 @@ use super::{Content, Lines, Node, Problem, check_depth};
 
 pub(super) fn parse(text: &str) -> Result<Node, Problem> {
     let lines = Lines::new(text);
-    let table = DeTable::parse(text).map_err(|error| (lines.at(error.span().unwrap_or_default().start), error.message().into()))?;
+    let table = DeTable::parse(text)
+        .map_err(|error| (lines.at(error.span().unwrap_or_default().start), error.message().into()))?;
     node(&Spanned::new(0..0, DeValue::Table(table.into_inner())), text, &lines, 0)
 }
 
@@ -16,7 +17,9 @@ fn node(value: &Spanned<DeValue<'_>>, text: &str, lines: &Lines, depth: usize) -
         DeValue::String(string) => Content::Quoted(string.to_string()),
         DeValue::Array(items) => Content::List(items.iter().map(below).collect::<Result<_, _>>()?),
         DeValue::Table(table) => {
-            let entries = table.iter().map(|(key, value)| Ok((key.get_ref().to_string(), lines.at(key.span().start), below(value)?)));
+            let entries = table.iter().map(|(key, value)| {
+                Ok((key.get_ref().to_string(), lines.at(key.span().start), below(value)?))
+            });
             Content::Map(entries.collect::<Result<_, _>>()?)
         }
         _ => Content::Bare(text[value.span()].into()),

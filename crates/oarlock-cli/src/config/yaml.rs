@@ -19,7 +19,9 @@ pub(super) fn parse(text: &str) -> Result<Node, Problem> {
     let mut found = None;
     loop {
         match reader.next()? {
-            (Event::StreamEnd, _) => return Ok(found.unwrap_or(Node { line: 1, content: Content::Map(Vec::new()) })),
+            (Event::StreamEnd, _) => {
+                return Ok(found.unwrap_or(Node { line: 1, content: Content::Map(Vec::new()) }));
+            }
             (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
             (event, line) => match reader.node(event, line, 0)? {
                 Node { content: Content::Bare(text), .. } if text.is_empty() => {}
@@ -35,7 +37,11 @@ fn measure(node: &Node) -> (usize, usize) {
     let below: Vec<_> = match &node.content {
         Content::Bare(text) | Content::Quoted(text) => return (size_of::<Node>() + text.len(), 0),
         Content::List(items) => items.iter().map(measure).collect(),
-        Content::Map(entries) => entries.iter().map(|(key, _, value)| (measure(value), key.len())).map(|((size, depth), key)| (size + key, depth)).collect(),
+        Content::Map(entries) => entries
+            .iter()
+            .map(|(key, _, value)| (measure(value), key.len()))
+            .map(|((size, depth), key)| (size + key, depth))
+            .collect(),
     };
     below.into_iter().fold((size_of::<Node>(), 0), |all, (size, depth)| (all.0 + size, all.1.max(depth + 1)))
 }
@@ -63,13 +69,18 @@ impl<'a> Reader<'a> {
     fn node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<Node, Problem> {
         check_depth(depth, line)?;
         // PyYAML marks each tuple that it saves.
-        let check = |tag: Option<&Tag>| match tag.filter(|tag| !tag.is_yaml_core_schema() || tag.suffix.starts_with("python/")) {
-            Some(tag) if tag.suffix != "python/tuple" => Err((line, format!("the tag !{} has no meaning here", tag.suffix))),
+        let check = |tag: Option<&Tag>| match tag
+            .filter(|tag| !tag.is_yaml_core_schema() || tag.suffix.starts_with("python/"))
+        {
+            Some(tag) if tag.suffix != "python/tuple" => {
+                Err((line, format!("the tag !{} has no meaning here", tag.suffix)))
+            }
             _ => Ok(()),
         };
         let (anchor, content) = match event {
             Event::Alias(anchor) => {
-                let (node, size, below) = self.anchors.get(&anchor).ok_or((line, "this alias refers to itself".into()))?;
+                let (node, size, below) =
+                    self.anchors.get(&anchor).ok_or((line, "this alias refers to itself".into()))?;
                 check_depth(depth + below, line)?;
                 self.aliased += size;
                 return match self.aliased > MOST_ALIASED {
@@ -82,8 +93,12 @@ impl<'a> Reader<'a> {
                 let is_bare = style == ScalarStyle::Plain && tag.is_none_or(|tag| tag.suffix != "str");
                 (anchor, if is_bare { Content::Bare(text.into()) } else { Content::Quoted(text.into()) })
             }
-            Event::SequenceStart(anchor, tag) => (anchor, check(tag.as_deref()).and_then(|()| self.items(depth)).map(Content::List)?),
-            Event::MappingStart(anchor, tag) => (anchor, mapping(check(tag.as_deref()).and_then(|()| self.items(depth))?)?),
+            Event::SequenceStart(anchor, tag) => {
+                (anchor, check(tag.as_deref()).and_then(|()| self.items(depth)).map(Content::List)?)
+            }
+            Event::MappingStart(anchor, tag) => {
+                (anchor, mapping(check(tag.as_deref()).and_then(|()| self.items(depth))?)?)
+            }
             _ => return Err((line, "a value is missing".into())),
         };
         let node = Node { line, content };
@@ -102,13 +117,17 @@ fn mapping(nodes: Vec<Node>) -> Result<Content, Problem> {
         match (key.content, value.content) {
             (Content::Bare(name), Content::List(maps)) if name == "<<" => merged.extend(maps),
             (Content::Bare(name), content) if name == "<<" => merged.push(Node { line: key.line, content }),
-            (Content::Bare(name) | Content::Quoted(name), content) => own.push((name, key.line, Node { line: value.line, content })),
+            (Content::Bare(name) | Content::Quoted(name), content) => {
+                own.push((name, key.line, Node { line: value.line, content }))
+            }
             _ => return Err((key.line, "a key must be a name".into())),
         }
     }
     let mut names: HashSet<_> = own.iter().map(|(name, ..)| name.clone()).collect();
     for node in merged {
-        let Content::Map(entries) = node.content else { return Err((node.line, "<< needs a mapping".into())) };
+        let Content::Map(entries) = node.content else {
+            return Err((node.line, "<< needs a mapping".into()));
+        };
         own.extend(entries.into_iter().filter(|(name, ..)| names.insert(name.clone())));
     }
     map(own)

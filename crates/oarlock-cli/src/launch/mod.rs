@@ -13,8 +13,8 @@ use clap::CommandFactory;
 use oarlock_driver::{Job, Nodes};
 use oarlock_os::gpus;
 use oarlock_types::{
-    Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec, counted, duration,
-    variables,
+    Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec, counted,
+    duration, variables,
 };
 
 pub(crate) use self::args::Args;
@@ -36,7 +36,11 @@ pub(crate) fn run(args: Args, line: &[OsString], installation: Installation) -> 
         let JobSpec { name, ranks_per_node, policy, .. } = &job.spec;
         let size = format!("{} of {}", counted(policy.max_nodes, "node"), counted(*ranks_per_node, "rank"));
         let restarts = counted(policy.retries, "restart");
-        writeln!(std::io::stdout(), "would run {name} on {size}, with up to {restarts}, recorded in {}", location.place)?;
+        writeln!(
+            std::io::stdout(),
+            "would run {name} on {size}, with up to {restarts}, recorded in {}",
+            location.place
+        )?;
         return Ok(Ending::Success);
     } else if args.detach && !is_detached {
         return detach::detach(line, &installation);

@@ -156,7 +156,11 @@ impl Console {
             }
             ChunkKind::Note => {
                 speaker.lines.finish(|line| screen.line(source, &speaker.label, line));
-                return self.say(&format!("rank {}: {}", source.1.rank, String::from_utf8_lossy(&chunk.bytes)));
+                return self.say(&format!(
+                    "rank {}: {}",
+                    source.1.rank,
+                    String::from_utf8_lossy(&chunk.bytes)
+                ));
             }
         }
         if screen.buffer.len() > BUFFER { self.flush() } else { Ok(()) }
@@ -181,7 +185,8 @@ impl Console {
         self.wipe_footer()?;
         let screen = screen_for(&mut self.screens, Stream::Stderr);
         let size = rustix::termios::tcgetwinsize(&screen.file)?;
-        let (rows, columns) = if size.ws_row == 0 { (24, 80) } else { (usize::from(size.ws_row), usize::from(size.ws_col)) };
+        let (rows, columns) =
+            if size.ws_row == 0 { (24, 80) } else { (usize::from(size.ws_row), usize::from(size.ws_col)) };
         let lines = &lines[..lines.len().min(rows / 2)];
         if !lines.is_empty() {
             // Scrolls to make room without losing the column, since a progress bar may stand there.
@@ -220,9 +225,7 @@ impl Console {
             let (screen, text) = (screen_for(&mut self.screens, source.1.stream), speaker.lines.unfinished());
             let is_alone = self.labels == Labels::Alone && speaker.label.is_empty();
             let is_prompt = screen.is_terminal && grew.elapsed() > STANDING;
-            if !text.is_empty()
-                && (is_alone || is_prompt || memchr::memchr(b'\r', text).is_some())
-            {
+            if !text.is_empty() && (is_alone || is_prompt || memchr::memchr(b'\r', text).is_some()) {
                 screen.unfinished(*source, &speaker.label, text, false);
                 speaker.grew = None;
             }

@@ -90,11 +90,17 @@ impl Live {
         let (stdout, stderr) = (io::stdout(), io::stderr());
         let fds = [stdout.as_fd(), stderr.as_fd()];
         let [out, err] = fds.map(|fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino)));
-        let sizes = fds.map(|fd| rustix::termios::tcgetwinsize(fd).ok().map(|size| (size.ws_row, size.ws_col)));
+        let sizes =
+            fds.map(|fd| rustix::termios::tcgetwinsize(fd).ok().map(|size| (size.ws_row, size.ws_col)));
         // Where nobody looks, as with /dev/null, the log may as well keep the streams apart.
         let discarded = rustix::fs::stat("/dev/null").ok().map(|stat| (stat.st_dev, stat.st_ino)) == out;
-        let terminal = if silent { Terminal::default() } else { Terminal { sizes, merged: out == err && !discarded } };
-        let screens = fds.iter().take(if terminal.merged { 1 } else { 2 }).map(Screen::new).collect::<io::Result<_>>()?;
+        let terminal =
+            if silent { Terminal::default() } else { Terminal { sizes, merged: out == err && !discarded } };
+        let screens = fds
+            .iter()
+            .take(if terminal.merged { 1 } else { 2 })
+            .map(Screen::new)
+            .collect::<io::Result<_>>()?;
         let console = Arc::new(Mutex::new(if silent { nowhere()? } else { Console::new(screens, labels) }));
 
         let (acts, queue) = mpsc::channel::<Act>();
@@ -112,9 +118,18 @@ impl Live {
                 }
             }
         });
-        let can_redraw = !silent && stderr.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
+        let can_redraw =
+            !silent && stderr.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
         let (feeds, open_feeds, uploads) = Default::default();
-        Ok(Self { terminal: terminal.into(), can_redraw: can_redraw.into(), console, acts, feeds, open_feeds, uploads })
+        Ok(Self {
+            terminal: terminal.into(),
+            can_redraw: can_redraw.into(),
+            console,
+            acts,
+            feeds,
+            open_feeds,
+            uploads,
+        })
     }
 
     fn act(&self, act: impl FnOnce(&mut Console) -> io::Result<()> + Send + 'static) {
@@ -171,7 +186,10 @@ impl Live {
     /// The bytes that have moved, and all bytes, of the results that agents are sending to S3.
     pub(crate) fn uploads(&self) -> (u64, u64) {
         let uploads = self.uploads.borrow();
-        let open = uploads.iter().filter_map(|upload| Some(upload.upgrade()?.get())).filter(|(done, total)| done < total);
+        let open = uploads
+            .iter()
+            .filter_map(|upload| Some(upload.upgrade()?.get()))
+            .filter(|(done, total)| done < total);
         open.fold((0, 0), |sum, each| (sum.0 + each.0, sum.1 + each.1))
     }
 
@@ -180,7 +198,9 @@ impl Live {
         self.footer(Vec::new());
         self.can_redraw.set(false);
         self.terminal.take();
-        self.act(|console| nowhere().map(|nowhere| *console = nowhere).and_then(|()| oarlock_os::fall_silent()));
+        self.act(|console| {
+            nowhere().map(|nowhere| *console = nowhere).and_then(|()| oarlock_os::fall_silent())
+        });
     }
 
     /// The agents have exited.

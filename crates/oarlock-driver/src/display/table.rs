@@ -56,7 +56,9 @@ impl Table {
 
     pub(crate) fn totals(&self) -> String {
         let counts = |state: usize| self.rows.iter().map(|row| row.counts[state]).sum::<u64>();
-        let notable = [REUSED, Status::Failed as usize, Status::Cancelled as usize].into_iter().filter(|state| counts(*state) > 0);
+        let notable = [REUSED, Status::Failed as usize, Status::Cancelled as usize]
+            .into_iter()
+            .filter(|state| counts(*state) > 0);
         let jobs = counted((0..STATES.len()).map(counts).sum::<u64>(), "job");
         notable.fold(jobs, |text, state| format!("{text}, {} {}", counts(state), STATES[state]))
     }
@@ -67,14 +69,17 @@ impl Table {
         shown.sort_by_key(|(index, row)| std::cmp::Reverse((row.is_busy(), *index)));
         shown.truncate(MOST_ROWS);
         shown.sort_by_key(|(index, _)| *index);
-        let width = shown.iter().map(|(_, row)| row.task.chars().count()).fold(4, usize::max).min(LONGEST_NAME);
+        let width =
+            shown.iter().map(|(_, row)| row.task.chars().count()).fold(4, usize::max).min(LONGEST_NAME);
         let line = |task: &str, took: &str, status: &str| {
             format!("{:width$.width$}  {took:>7}  {status}", task.replace(char::is_control, " "))
         };
         let rows = shown.iter().map(|(_, row)| {
             let is_one = row.counts.iter().sum::<u64>() == 1;
             let states = STATES.iter().zip(row.counts).filter(|(_, count)| *count > 0);
-            let states: Vec<_> = states.map(|(state, count)| if is_one { (*state).into() } else { format!("{count} {state}") }).collect();
+            let states: Vec<_> = states
+                .map(|(state, count)| if is_one { (*state).into() } else { format!("{count} {state}") })
+                .collect();
             let took = row.started.map(|started| if row.is_busy() { started.elapsed() } else { row.took });
             line(&row.task, &took.map(duration::brief).unwrap_or_default(), &states.join(", "))
         });
@@ -85,5 +90,11 @@ impl Table {
 
 pub fn transfer_line(done: u64, total: u64) -> String {
     let filled = (done * BAR / total.max(1)).min(BAR) as usize;
-    format!("S3 [{:bar$}] {} of {}", "=".repeat(filled), size::brief(done), size::brief(total), bar = BAR as usize)
+    format!(
+        "S3 [{:bar$}] {} of {}",
+        "=".repeat(filled),
+        size::brief(done),
+        size::brief(total),
+        bar = BAR as usize
+    )
 }

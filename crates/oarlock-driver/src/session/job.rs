@@ -6,7 +6,8 @@ use std::rc::Rc;
 use oarlock_os::off_loop;
 use oarlock_store::{CacheKey, Owner, Status};
 use oarlock_types::{
-    Call, Event, Failure, FailureKind, FailureReport, Holding, Outcome, Parts, Program, Value, duration, short_job_id,
+    Call, Event, Failure, FailureKind, FailureReport, Holding, Outcome, Parts, Program, Value, duration,
+    short_job_id,
 };
 use serde_json::json;
 use tokio::sync::{mpsc, watch};
@@ -51,7 +52,8 @@ pub(super) struct JobState {
 
 impl JobState {
     pub(super) async fn ended(&self) -> Rc<Ending> {
-        let ending = self.ending.subscribe().wait_for(Option::is_some).await.ok().and_then(|ending| ending.clone());
+        let ending =
+            self.ending.subscribe().wait_for(Option::is_some).await.ok().and_then(|ending| ending.clone());
         ending.unwrap_or_default()
     }
 }
@@ -97,7 +99,16 @@ pub(super) fn submit(driver: &Rc<Driver>, run: &Rc<RunState>, submission: &Rc<Su
     });
     let number = run.add(&job);
     let (driver, run, submission) = (driver.clone(), run.clone(), submission.clone());
-    let life = Life { driver, run, job, submission, number, submitted: Instant::now(), recorded: Cell::new(None), reused: Cell::new(false) };
+    let life = Life {
+        driver,
+        run,
+        job,
+        submission,
+        number,
+        submitted: Instant::now(),
+        recorded: Cell::new(None),
+        reused: Cell::new(false),
+    };
     // The workflow's own calls belong to this driver alone. Those of a task may reach several.
     if life.job.parent.is_none() {
         life.record_call(&call);
@@ -105,7 +116,10 @@ pub(super) fn submit(driver: &Rc<Driver>, run: &Rc<RunState>, submission: &Rc<Su
     tokio::task::spawn_local(async move {
         let ending = life.live(&call, &mut inbox).await.unwrap_or_else(|error| {
             let failure = Failure::new(FailureKind::Startup, error.to_string());
-            Ending { refusal: Some(error.to_string()), ..life.end(Outcome::Failed { attempt: None, failure }) }
+            Ending {
+                refusal: Some(error.to_string()),
+                ..life.end(Outcome::Failed { attempt: None, failure })
+            }
         });
         life.announce(&ending);
         life.set_status(ending.status);
@@ -141,7 +155,17 @@ impl Life {
         if let Outcome::Failed { attempt, failure } = outcome {
             let (task, retries) = (&self.job.task, first_attempt + self.submission.task.retries);
             let job = self.driver.is_recording.then_some(self.job.id.as_str());
-            ending.report = Some(FailureReport { task, failure, attempt: *attempt, retries, job, resumable: self.run.is_resumable }.to_string());
+            ending.report = Some(
+                FailureReport {
+                    task,
+                    failure,
+                    attempt: *attempt,
+                    retries,
+                    job,
+                    resumable: self.run.is_resumable,
+                }
+                .to_string(),
+            );
         }
         ending
     }
@@ -154,11 +178,20 @@ impl Life {
     }
 
     fn set_status(&self, status: Status) {
-        self.run.table.borrow_mut().change(&self.job.task, self.job.status.replace(status), status, self.reused.get());
+        self.run.table.borrow_mut().change(
+            &self.job.task,
+            self.job.status.replace(status),
+            status,
+            self.reused.get(),
+        );
     }
 
     fn name(&self) -> String {
-        if self.number == 0 { self.job.task.clone() } else { format!("{} #{}", self.job.task, self.number + 1) }
+        if self.number == 0 {
+            self.job.task.clone()
+        } else {
+            format!("{} #{}", self.job.task, self.number + 1)
+        }
     }
 
     /// A terminal has the table for this.
@@ -171,15 +204,26 @@ impl Life {
     fn announce(&self, ending: &Ending) {
         match (&ending.failure, ending.status) {
             _ if self.run.is_dry() => {}
-            (Some(failure), _) if ending.job == self.job.id && (self.run.has_many_jobs() || self.job.parent.is_some()) => {
-                self.driver.live.say(format!("{} failed: {} (job {})", self.name(), failure.message, short_job_id(&self.job.id)));
+            (Some(failure), _)
+                if ending.job == self.job.id && (self.run.has_many_jobs() || self.job.parent.is_some()) =>
+            {
+                self.driver.live.say(format!(
+                    "{} failed: {} (job {})",
+                    self.name(),
+                    failure.message,
+                    short_job_id(&self.job.id)
+                ));
             }
             (_, Status::Cancelled) => self.tell("was cancelled"),
             _ => {}
         }
     }
 
-    async fn live(&self, call: &Arguments, inbox: &mut mpsc::UnboundedReceiver<Interrupt>) -> Result<Ending, Error> {
+    async fn live(
+        &self,
+        call: &Arguments,
+        inbox: &mut mpsc::UnboundedReceiver<Interrupt>,
+    ) -> Result<Ending, Error> {
         let run = &self.run.watcher.run;
         if self.job.parent.is_some() {
             let (theirs, generation, job) = (run.clone(), self.run.generation, self.job.id.clone());
@@ -203,7 +247,9 @@ impl Life {
         self.job.observed.set(true);
         let mut was_dead = false;
         let ending = self.run.watcher.until(Instant::now(), |snapshot| {
-            let job = snapshot.job(&self.job.id).filter(|job| job.takes.iter().any(|take| take.generation >= self.run.generation));
+            let job = snapshot
+                .job(&self.job.id)
+                .filter(|job| job.takes.iter().any(|take| take.generation >= self.run.generation));
             match job {
                 Some(job) => job.status.has_ended().then(|| Ending::of(job)),
                 None => std::mem::replace(&mut was_dead, oarlock_os::is_alive(&holder) == Some(false))
@@ -230,17 +276,22 @@ impl Life {
                 self.tell("is still running, and is picked up");
                 self.set_status(Status::Running);
             };
-            let past = reuse::before_resume(&self.run, &self.job.id, &key, &task.setting, since, picked_up).await?;
+            let past =
+                reuse::before_resume(&self.run, &self.job.id, &key, &task.setting, since, picked_up).await?;
             self.set_status(Status::Pending);
             match past.found {
                 Some(Ok(stored)) => return Ok(Err(self.reuse(key, stored, "had finished"))),
-                missed => (reasons, first_attempt) = (missed.and_then(Result::err).unwrap_or_default(), past.next_attempt),
+                missed => {
+                    (reasons, first_attempt) =
+                        (missed.and_then(Result::err).unwrap_or_default(), past.next_attempt)
+                }
             }
         }
         if task.cache && scope.no_cache {
             reasons.push("the run was told not to use the cache".into());
         } else if task.cache {
-            match reuse::in_cache(&self.driver.store, &self.job.id, &task.name, &parts, &task.setting).await? {
+            match reuse::in_cache(&self.driver.store, &self.job.id, &task.name, &parts, &task.setting).await?
+            {
                 Ok(stored) => return Ok(Err(self.reuse(key, stored, "is cached"))),
                 Err(more) => reasons.extend(more),
             }
@@ -254,10 +305,12 @@ impl Life {
         }
         self.driver.agents.get_ready();
         if self.driver.store.is_remote() {
-            let (store, owner, inputs) = (self.driver.store.clone(), Owner(self.job.id.clone()), call.inputs.clone());
+            let (store, owner, inputs) =
+                (self.driver.store.clone(), Owner(self.job.id.clone()), call.inputs.clone());
             off_loop(move || store.publish(&owner, &inputs)).await?;
         }
-        let (share, holding) = self.driver.machine.acquire(self.job.ticket, self.job.urgency.get(), fitted.demand).await;
+        let (share, holding) =
+            self.driver.machine.acquire(self.job.ticket, self.job.urgency.get(), fitted.demand).await;
         self.run.calls_stored(self.recorded.get().unwrap_or_default()).await;
         Ok(Ok(Ready { parts, key, results, first_attempt, holding, _share: share }))
     }
@@ -268,13 +321,17 @@ impl Life {
         for id in &call.after {
             let ending = self.driver.ending(id, true).await?;
             self.driver.observe(id, None);
-            let message = format!("its input, job {} of {}, {}", short_job_id(id), ending.task, ending.status.name());
+            let message =
+                format!("its input, job {} of {}, {}", short_job_id(id), ending.task, ending.status.name());
             match (ending.status, &ending.refusal) {
                 (Status::Succeeded, None) => results.push(ending.value.clone()),
                 (Status::Succeeded, Some(refusal)) => return Err(Error::Refused(refusal.clone())),
                 (Status::Failed, _) => {
                     // Its caller is told of the failure that began it all.
-                    self.end(Outcome::Failed { attempt: None, failure: Failure::new(FailureKind::Startup, message) });
+                    self.end(Outcome::Failed {
+                        attempt: None,
+                        failure: Failure::new(FailureKind::Startup, message),
+                    });
                     return Ok(Err((*ending).clone()));
                 }
                 (Status::Pending, _) => {
@@ -293,7 +350,11 @@ impl Life {
         let digests = results.iter().map(|result| result.as_ref().map_or("none", |value| &value.digest));
         let digests: std::collections::HashMap<_, _> = call.after.iter().zip(digests).collect();
         let mut parts = task.parts.clone();
-        parts.extend(call.parts.iter().map(|(name, digest)| (name.clone(), digests.get(digest).copied().unwrap_or(digest).into())));
+        parts.extend(
+            call.parts
+                .iter()
+                .map(|(name, digest)| (name.clone(), digests.get(digest).copied().unwrap_or(digest).into())),
+        );
         parts.extend([("gang size".into(), fitted.size.clone()), ("device".into(), fitted.device.clone())]);
         parts
     }
@@ -312,9 +373,15 @@ impl Life {
         Ending { value, uses, ..self.end(Outcome::REUSED) }
     }
 
-    async fn execute(&self, call: &Arguments, ready: Ready<'_>, inbox: &mut mpsc::UnboundedReceiver<Interrupt>) -> Result<Ending, Error> {
+    async fn execute(
+        &self,
+        call: &Arguments,
+        ready: Ready<'_>,
+        inbox: &mut mpsc::UnboundedReceiver<Interrupt>,
+    ) -> Result<Ending, Error> {
         let Submission { scope, task, fitted } = &*self.submission;
-        let results: serde_json::Map<_, _> = call.after.iter().cloned().zip(ready.results.iter().map(|value| json!(value))).collect();
+        let results: serde_json::Map<_, _> =
+            call.after.iter().cloned().zip(ready.results.iter().map(|value| json!(value))).collect();
         let brief = json!({
             "code": task.code,
             "inputs": call.inputs,
@@ -338,7 +405,8 @@ impl Life {
         let mut job = fitted.job(&self.driver.machine, program, &ready.holding.gpus);
         job.spec.policy.first_attempt = ready.first_attempt;
         let is_one_of_many = self.run.has_many_jobs() || self.job.parent.is_some();
-        let is_one_rank = task.gang.is_none() || job.spec.output.ranks.as_ref().is_some_and(|ranks| ranks.len() <= 1);
+        let is_one_rank =
+            task.gang.is_none() || job.spec.output.ranks.as_ref().is_some_and(|ranks| ranks.len() <= 1);
         let name = self.name().replace(char::is_control, " ");
         job.spec.output.label = match (is_one_of_many, is_one_rank) {
             (false, true) => None,
@@ -349,9 +417,11 @@ impl Life {
         let plan = Plan::new(job, &self.driver.agents, Some(&self.driver.store))?;
         self.set_status(Status::Running);
         self.tell("started");
-        let (started, prefix) = (Instant::now(), if is_one_of_many { format!("{name}: ") } else { String::new() });
+        let (started, prefix) =
+            (Instant::now(), if is_one_of_many { format!("{name}: ") } else { String::new() });
         // Boxed, so that the thousands of jobs that only wait stay small.
-        let finished = Box::pin(Supervision::new(plan, &self.driver.agents, prefix).run(inbox, &|_| {})).await?;
+        let finished =
+            Box::pin(Supervision::new(plan, &self.driver.agents, prefix).run(inbox, &|_| {})).await?;
         if finished.agent_died {
             self.record(Event::Ended { outcome: finished.outcome.clone() });
         }
@@ -359,6 +429,10 @@ impl Life {
             self.tell(&format!("succeeded in {}", duration::brief(started.elapsed())));
         }
         self.job.shown.replace(finished.shown);
-        Ok(Ending { value: finished.value, uses: finished.uses, ..self.ending(&finished.outcome, ready.first_attempt) })
+        Ok(Ending {
+            value: finished.value,
+            uses: finished.uses,
+            ..self.ending(&finished.outcome, ready.first_attempt)
+        })
     }
 }

@@ -74,7 +74,12 @@ impl Machine {
             gpus: gpus::granted(std::env::var(gpus::VISIBLE).ok().as_deref()),
         };
         let (grants, tickets) = Default::default();
-        Ok(Self { scheduler: Scheduler::new(all).into(), grants, tickets, gpu_models: gpus::models().join(", ") })
+        Ok(Self {
+            scheduler: Scheduler::new(all).into(),
+            grants,
+            tickets,
+            gpu_models: gpus::models().join(", "),
+        })
     }
 
     pub(super) fn ticket(&self) -> Ticket {
@@ -127,12 +132,17 @@ impl Machine {
         let ranks_per_node = task.gang.as_ref().map_or(1, |gang| gang.procs_per_node.unwrap_or(one_per_gpu));
         let ranks = u64::from(nodes) * u64::from(ranks_per_node);
         if let Some(cpu) = task.resources.cpu {
-            let threads = (cpu / f64::from(ranks_per_node)).floor().clamp(1.0, f64::from(oarlock_os::cpus()?));
+            let threads =
+                (cpu / f64::from(ranks_per_node)).floor().clamp(1.0, f64::from(oarlock_os::cpus()?));
             env.entry("OMP_NUM_THREADS".into()).or_insert(threads.to_string());
         }
         let for_all = |each: f64| (each * f64::from(nodes)) as u64;
         let demand = Demand {
-            millicpus: task.resources.cpu.map_or(ranks.saturating_mul(1000), |cpu| for_all(cpu * 1000.0)).max(LEAST_MILLICPUS),
+            millicpus: task
+                .resources
+                .cpu
+                .map_or(ranks.saturating_mul(1000), |cpu| for_all(cpu * 1000.0))
+                .max(LEAST_MILLICPUS),
             memory: task.resources.memory.map_or(0, for_all),
             gpus: match (named, asked, &task.gang) {
                 (None, Some(_), _) => usable,
@@ -146,11 +156,19 @@ impl Machine {
             program: Program::Command { program: Default::default(), args: Vec::new() },
             torch: task.gang.is_some().then(TorchSpec::default),
             ranks_per_node,
-            policy: Policy { retries: task.retries, timeout, join_timeout: JOIN_TIMEOUT, ..Policy::of_size(nodes) },
+            policy: Policy {
+                retries: task.retries,
+                timeout,
+                join_timeout: JOIN_TIMEOUT,
+                ..Policy::of_size(nodes)
+            },
             env,
             fork: task.fork,
             stop_signals: Signal::STOPPING.into(),
-            output: OutputSpec { ranks: crate::shown_ranks(Some(BTreeSet::from([0])))?, ..OutputSpec::default() },
+            output: OutputSpec {
+                ranks: crate::shown_ranks(Some(BTreeSet::from([0])))?,
+                ..OutputSpec::default()
+            },
         };
         let job = Job { spec, nodes: Nodes::All, share_gpus: named.is_some() || asked.is_some() };
         crate::check(&job)?;

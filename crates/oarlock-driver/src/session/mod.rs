@@ -71,9 +71,14 @@ struct Driver {
 }
 
 /// `lifeline` takes the driver's address, and closes when the caller ends. `own_output` is what a detached
-/// caller prints.
-pub fn serve(lifeline: OwnedFd, own_output: Option<OwnedFd>, installation: Installation) -> io::Result<()> {
-    let scratch = Scratch::create()?;
+/// caller prints. A rank's driver has its scratch directory `within` that of the driver which the rank has lost.
+pub fn serve(
+    lifeline: OwnedFd,
+    own_output: Option<OwnedFd>,
+    within: Option<PathBuf>,
+    installation: Installation,
+) -> io::Result<()> {
+    let scratch = Scratch::create(within)?;
     let served = oarlock_os::block_on(async {
         let lifeline = oarlock_os::unix_stream(lifeline)?;
         let caller = oarlock_os::identify(lifeline.peer_cred()?.pid().unwrap_or_default());
@@ -129,7 +134,11 @@ impl Driver {
         let directory = fs_err::File::open(&scratch.path)?;
         let listener = UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()))?;
         let driver = Rc::new(Self {
-            address: Address { scratch: scratch.path.clone(), blobs: store.location.local.clone(), store: store.location.place.to_string() },
+            address: Address {
+                scratch: scratch.path.clone(),
+                blobs: store.location.local.clone(),
+                store: store.location.place.to_string(),
+            },
             caller,
             store,
             is_recording,
@@ -203,8 +212,13 @@ impl Driver {
                 has_told = total >= NOTABLE_TRANSFER;
             } else if self.caller_waits.get() > 0 {
                 let runs = self.open_runs();
-                let tables = runs.iter().filter(|run| run.has_many_jobs() && !run.is_idle()).flat_map(|run| run.table.borrow().lines());
-                self.live.footer((done < total).then(|| transfer_line(done, total)).into_iter().chain(tables).collect());
+                let tables = runs
+                    .iter()
+                    .filter(|run| run.has_many_jobs() && !run.is_idle())
+                    .flat_map(|run| run.table.borrow().lines());
+                self.live.footer(
+                    (done < total).then(|| transfer_line(done, total)).into_iter().chain(tables).collect(),
+                );
             }
         }
     }

@@ -12,23 +12,58 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request {
     /// What `Begin` needs to resume a run.
-    Inspect { run: String },
+    Inspect {
+        run: String,
+    },
     Begin(Box<Begin>),
-    Submit { scope: Scope, task: Box<Definition>, calls: Vec<Arguments> },
+    Submit {
+        scope: Scope,
+        task: Box<Definition>,
+        calls: Vec<Arguments>,
+    },
     /// `waiter` is the job whose rank asks. With `values`, the results are brought to this machine.
-    Wait { jobs: Vec<String>, waiter: Option<String>, values: bool },
-    Status { job: String, waiter: Option<String> },
+    Wait {
+        jobs: Vec<String>,
+        waiter: Option<String>,
+        values: bool,
+    },
+    Status {
+        job: String,
+        waiter: Option<String>,
+    },
     /// Answers once other processes can find the job.
-    Flush { job: String },
+    Flush {
+        job: String,
+    },
     /// The whole id of the job that `query` names.
-    Find { query: String },
-    Cancel { jobs: Vec<String>, signal: Signal },
-    Delete { job: String },
-    End { run: String, how: End, wait: bool },
+    Find {
+        query: String,
+    },
+    Cancel {
+        jobs: Vec<String>,
+        signal: Signal,
+    },
+    Delete {
+        job: String,
+    },
+    End {
+        run: String,
+        how: End,
+        wait: bool,
+    },
     /// As `oarlock show --json` prints it.
-    View { run: String },
-    Stamp { location: String, is_dir: bool },
-    Import { owner: String, url: String, is_dir: bool },
+    View {
+        run: String,
+    },
+    Stamp {
+        location: String,
+        is_dir: bool,
+    },
+    Import {
+        owner: String,
+        url: String,
+        is_dir: bool,
+    },
 }
 
 #[derive(Deserialize)]
@@ -137,11 +172,21 @@ impl Ending {
     pub(super) fn of(job: &JobView) -> Self {
         let take = job.takes.last().cloned().unwrap_or_default();
         let (value, uses, failure) = (take.value, take.uses, job.failure.clone());
-        Self { job: job.id.clone(), task: job.task.clone(), status: job.status, value, uses, failure, report: job.report(true), refusal: None }
+        Self {
+            job: job.id.clone(),
+            task: job.task.clone(),
+            status: job.status,
+            value,
+            uses,
+            failure,
+            report: job.report(true),
+            refusal: None,
+        }
     }
 
     pub(super) fn with(self, outcome: &Outcome) -> Self {
-        let failure = if let Outcome::Failed { failure, .. } = outcome { Some(failure.clone()) } else { None };
+        let failure =
+            if let Outcome::Failed { failure, .. } = outcome { Some(failure.clone()) } else { None };
         Self { status: Status::of(outcome), failure, ..self }
     }
 }

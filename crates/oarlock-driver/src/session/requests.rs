@@ -45,7 +45,13 @@ impl Driver {
                 json!(generation)
             }
             Request::Submit { scope, task, calls } => json!(self.submit(scope, *task, calls).await?),
-            Request::Wait { jobs, waiter, values } => json!(self.wait(&jobs, waiter.as_deref(), values, is_caller).await?.iter().map(Rc::as_ref).collect::<Vec<_>>()),
+            Request::Wait { jobs, waiter, values } => json!(
+                self.wait(&jobs, waiter.as_deref(), values, is_caller)
+                    .await?
+                    .iter()
+                    .map(Rc::as_ref)
+                    .collect::<Vec<_>>()
+            ),
             Request::Status { job, waiter } => json!(self.status(job, waiter).await?),
             Request::Flush { job } => {
                 if let Some((run, _)) = self.job(&job) {
@@ -63,7 +69,13 @@ impl Driver {
                     run.calls_stored(u64::MAX).await;
                     return Ok(Json::Null);
                 }
-                let closing = run.closed.subscribe().wait_for(Option::is_some).await.ok().and_then(|closing| closing.clone());
+                let closing = run
+                    .closed
+                    .subscribe()
+                    .wait_for(Option::is_some)
+                    .await
+                    .ok()
+                    .and_then(|closing| closing.clone());
                 let shown: Vec<_> = run.jobs.borrow().values().flat_map(|job| job.shown.take()).collect();
                 futures_util::future::join_all(shown.into_iter().map(|shown| shown.wait())).await;
                 json!(closing)
@@ -73,8 +85,12 @@ impl Driver {
                 let store = self.store.clone();
                 json!(off_loop(move || (view.describe(&store), view).1).await)
             }
-            Request::Stamp { location, is_dir } => json!(off_loop(move || store.stamp(&location, is_dir)).await?),
-            Request::Import { owner, url, is_dir } => json!(off_loop(move || store.import(&Owner(owner), &url, is_dir)).await?),
+            Request::Stamp { location, is_dir } => {
+                json!(off_loop(move || store.stamp(&location, is_dir)).await?)
+            }
+            Request::Import { owner, url, is_dir } => {
+                json!(off_loop(move || store.import(&Owner(owner), &url, is_dir)).await?)
+            }
         })
     }
 
@@ -110,13 +126,20 @@ impl Driver {
             let Some((origin, inputs)) = view.beginning.origin.zip(view.beginning.inputs) else {
                 return refuse(format!("run {} is a launched script; launch it again", view.run));
             };
-            store.retrieve(&Owner(view.run.clone()), &inputs).or_else(|error| refuse(format!("the run's inputs are lost: {error}")))?;
+            store
+                .retrieve(&Owner(view.run.clone()), &inputs)
+                .or_else(|error| refuse(format!("the run's inputs are lost: {error}")))?;
             Ok(json!({"run": view.run, "name": view.name, "origin": origin, "inputs": inputs}))
         })
         .await
     }
 
-    async fn submit(self: &Rc<Self>, scope: Scope, mut task: Definition, calls: Vec<Arguments>) -> Result<(), Error> {
+    async fn submit(
+        self: &Rc<Self>,
+        scope: Scope,
+        mut task: Definition,
+        calls: Vec<Arguments>,
+    ) -> Result<(), Error> {
         let is_it = |run: &Rc<RunState>| run.id() == scope.run && run.generation == scope.generation;
         let mut run = self.open_runs().into_iter().find(is_it);
         if run.is_none() && scope.parent.is_some() {
@@ -135,9 +158,13 @@ impl Driver {
         if scope.depth >= DEEPEST {
             return refuse(format!("tasks can submit tasks {DEEPEST} deep, and {} goes deeper", task.name));
         }
-        let fitted = self.machine.fit(&task).or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
+        let fitted =
+            self.machine.fit(&task).or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
         if fitted.lacks_gpus && self.told.borrow_mut().insert(task.name.clone()) {
-            self.live.say(format!("this machine lacks the GPUs that {} asks for, so it runs on the CPU", task.name));
+            self.live.say(format!(
+                "this machine lacks the GPUs that {} asks for, so it runs on the CPU",
+                task.name
+            ));
         }
         task.setting.libraries = oarlock_store::uses::stamp(&task.setting);
         let submission = Rc::new(Submission { scope, task, fitted });
@@ -167,7 +194,8 @@ impl Driver {
         let (store, owner, value) = (self.store.clone(), Owner(ending.job.clone()), ending.value.clone());
         if let Some(Err(error)) = off_loop(move || value.map(|value| store.retrieve(&owner, &value))).await {
             // A failure stands without its exception.
-            ending.refusal = (ending.status == Status::Succeeded).then(|| format!("the result of {} is lost: {error}", ending.task));
+            ending.refusal = (ending.status == Status::Succeeded)
+                .then(|| format!("the result of {} is lost: {error}", ending.task));
             ending.value = None;
         }
         ending
@@ -176,7 +204,10 @@ impl Driver {
     pub(super) fn observe(&self, id: &str, observer: Option<&str>) {
         if let Some((run, job)) = self.job(id) {
             job.observed.set(true);
-            if job.status.get() != Status::Succeeded && observer.is_some() && observer == job.parent.as_deref() {
+            if job.status.get() != Status::Succeeded
+                && observer.is_some()
+                && observer == job.parent.as_deref()
+            {
                 run.record(Some(id), Event::Handled);
             }
         }
@@ -196,7 +227,13 @@ impl Driver {
         Some(self.machine.lend(waiter.ticket))
     }
 
-    async fn wait(&self, jobs: &[String], waiter: Option<&str>, values: bool, is_caller: bool) -> Result<Vec<Rc<Ending>>, Error> {
+    async fn wait(
+        &self,
+        jobs: &[String],
+        waiter: Option<&str>,
+        values: bool,
+        is_caller: bool,
+    ) -> Result<Vec<Rc<Ending>>, Error> {
         let _loan = self.lend(waiter, jobs);
         let own: Vec<_> = jobs.iter().filter_map(|id| self.job(id)).collect();
         let mut endings = Vec::new();
@@ -218,11 +255,21 @@ impl Driver {
     async fn status(self: &Rc<Self>, id: String, waiter: Option<String>) -> Result<Status, Error> {
         let status = match self.job(&id) {
             Some((_, job)) => job.status.get(),
-            None => self.watcher(&id).await?.read(Instant::now()).await?.job(&id).ok_or_else(|| missing(&id))?.status,
+            None => {
+                self.watcher(&id)
+                    .await?
+                    .read(Instant::now())
+                    .await?
+                    .job(&id)
+                    .ok_or_else(|| missing(&id))?
+                    .status
+            }
         };
         if status.has_ended() {
             self.observe(&id, waiter.as_deref());
-        } else if let Some(waiter) = waiter.filter(|waiter| self.polling.borrow_mut().insert((waiter.clone(), id.clone()))) {
+        } else if let Some(waiter) =
+            waiter.filter(|waiter| self.polling.borrow_mut().insert((waiter.clone(), id.clone())))
+        {
             // A rank that asks will likely ask until the job has ended, and that is a wait too.
             let driver = self.clone();
             tokio::task::spawn_local(async move {
@@ -242,7 +289,9 @@ impl Driver {
         let view = &snapshot.view;
         match view.job(query)?.or(view.jobs.first().filter(|_| view.beginning.is_job)) {
             Some(job) => Ok(job.id.clone()),
-            None => refuse(format!("{query} is a run of {} jobs; `oarlock show` lists them", view.jobs.len())),
+            None => {
+                refuse(format!("{query} is a run of {} jobs; `oarlock show` lists them", view.jobs.len()))
+            }
         }
     }
 
@@ -272,13 +321,18 @@ impl Driver {
         }
         let watcher = self.watcher(&id).await?;
         let now = watcher.read(Instant::now()).await?;
-        let is_whole_run = now.view.status.has_ended() && now.view.beginning.is_job && now.view.jobs.first().is_some_and(|job| job.id == id);
+        let is_whole_run = now.view.status.has_ended()
+            && now.view.beginning.is_job
+            && now.view.jobs.first().is_some_and(|job| job.id == id);
         let (run, generation) = (watcher.run.clone(), now.view.generation);
         self.watchers.borrow_mut().remove(&run.id.id);
         if let Some((_, job)) = self.job(&id) {
             let refusal = Some(format!("job {} has been deleted", short_job_id(&id)));
-            job.ending.send_modify(|ending| *ending = ending.take().map(|ending| Rc::new(Ending { refusal, ..(*ending).clone() })));
+            job.ending.send_modify(|ending| {
+                *ending = ending.take().map(|ending| Rc::new(Ending { refusal, ..(*ending).clone() }))
+            });
         }
-        Ok(off_loop(move || if is_whole_run { run.remove() } else { run.remove_job(generation, &id) }).await?)
+        Ok(off_loop(move || if is_whole_run { run.remove() } else { run.remove_job(generation, &id) })
+            .await?)
     }
 }

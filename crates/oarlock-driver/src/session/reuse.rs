@@ -30,7 +30,9 @@ impl Stored {
         }
         if let Some(value) = &self.value {
             match store.retrieve(&Owner(job.into()), value) {
-                Err(error) if error.kind() == ErrorKind::InvalidData => return Ok(Err(vec![format!("its stored result is not whole: {error}")])),
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    return Ok(Err(vec![format!("its stored result is not whole: {error}")]));
+                }
                 retrieved => retrieved?,
             }
             if let Some(location) = store.changed_reference(value)? {
@@ -41,12 +43,23 @@ impl Stored {
     }
 }
 
-pub(super) async fn in_cache(store: &Store, job: &str, task: &str, parts: &Parts, setting: &Setting) -> Result<Found, Error> {
-    let (store, job, key, parts, setting) = (store.clone(), job.to_owned(), CacheKey::new(task, parts), parts.clone(), setting.clone());
+pub(super) async fn in_cache(
+    store: &Store,
+    job: &str,
+    task: &str,
+    parts: &Parts,
+    setting: &Setting,
+) -> Result<Found, Error> {
+    let (store, job, key, parts, setting) =
+        (store.clone(), job.to_owned(), CacheKey::new(task, parts), parts.clone(), setting.clone());
     let found = off_loop(move || match store.cached(&key)? {
-        Some(entry) => Stored { from: entry.job, value: entry.value, uses: entry.uses }.check(&store, &job, &setting),
+        Some(entry) => {
+            Stored { from: entry.job, value: entry.value, uses: entry.uses }.check(&store, &job, &setting)
+        }
         None => Ok(Err(match store.nearest(&key)? {
-            Some(nearest) => [differences(&nearest.parts, &parts), uses::changes(&setting, &nearest.uses)].concat(),
+            Some(nearest) => {
+                [differences(&nearest.parts, &parts), uses::changes(&setting, &nearest.uses)].concat()
+            }
             None => Vec::new(),
         })),
     });
@@ -61,14 +74,16 @@ pub(super) async fn in_cache(store: &Store, job: &str, task: &str, parts: &Parts
 
 /// What changed comes before what was only added or removed, since that is mostly its consequence.
 fn differences(then: &Parts, now: &Parts) -> Vec<String> {
-    let changed = now.iter().filter_map(|(name, digest)| match then.get(name).filter(|before| *before != digest)? {
-        before if ["gang size", "device", "version", "Python"].contains(&name.as_str()) => {
-            Some(format!("{name} changed from {before} to {digest}"))
-        }
-        _ => Some(format!("{name} changed")),
-    });
+    let changed =
+        now.iter().filter_map(|(name, digest)| match then.get(name).filter(|before| *before != digest)? {
+            before if ["gang size", "device", "version", "Python"].contains(&name.as_str()) => {
+                Some(format!("{name} changed from {before} to {digest}"))
+            }
+            _ => Some(format!("{name} changed")),
+        });
     let added = now.keys().filter(|name| !then.contains_key(*name)).map(|name| format!("{name} is new"));
-    let removed = then.keys().filter(|name| !now.contains_key(*name)).map(|name| format!("{name} is no longer used"));
+    let removed =
+        then.keys().filter(|name| !now.contains_key(*name)).map(|name| format!("{name} is no longer used"));
     changed.chain(added).chain(removed).collect()
 }
 
@@ -83,9 +98,15 @@ pub(super) struct Past {
 /// `None` while some of the jobs that a job submitted have not ended. Only that job could submit them again, so it
 /// has to run again if one of them failed without its knowing.
 fn offspring_are_sound(snapshot: &Snapshot, job: &JobView, generation: u32) -> Option<bool> {
-    let ran = job.takes.iter().rfind(|take| take.generation < generation && take.has_run()).map_or(0, |take| take.generation);
+    let ran = job
+        .takes
+        .iter()
+        .rfind(|take| take.generation < generation && take.has_run())
+        .map_or(0, |take| take.generation);
     snapshot.children(&job.id).try_fold(true, |sound, child| {
-        let Some(take) = child.takes.iter().rfind(|take| (ran..generation).contains(&take.generation)) else { return Some(sound) };
+        let Some(take) = child.takes.iter().rfind(|take| (ran..generation).contains(&take.generation)) else {
+            return Some(sound);
+        };
         take.outcome.as_ref()?;
         let below = offspring_are_sound(snapshot, child, generation)?;
         Some(sound && (take.handled || (take.status() == Status::Succeeded && below)))
@@ -117,7 +138,9 @@ pub(super) async fn before_resume(
         let found = match succeeded().rfind(|take| take.key.as_deref() == Some(key)) {
             Some(take) if offspring_are_sound(snapshot, view, run.generation)? => Some(Ok(take.clone())),
             Some(_) => reason("a job that it submitted did not succeed"),
-            None => succeeded().next().and_then(|_| reason("its code or inputs have changed since it finished")),
+            None => {
+                succeeded().next().and_then(|_| reason("its code or inputs have changed since it finished"))
+            }
         };
         Some((next_attempt, found))
     });
@@ -125,7 +148,10 @@ pub(super) async fn before_resume(
     let found = match found {
         Some(Ok(Take { value, uses, .. })) => {
             let (store, job, setting) = (run.watcher.run.store.clone(), job.to_owned(), setting.clone());
-            Some(off_loop(move || Stored { from: job.clone(), value, uses }.check(&store, &job, &setting)).await?)
+            Some(
+                off_loop(move || Stored { from: job.clone(), value, uses }.check(&store, &job, &setting))
+                    .await?,
+            )
         }
         Some(Err(reasons)) => Some(Err(reasons)),
         None => None,

@@ -168,12 +168,28 @@ impl Driver {
             off_loop(move || store.publish(&owner, &inputs)).await?;
         }
         let is_resumable = self.is_recording && origin.name.is_some();
-        let state = Rc::new(RunState { is_resumable, name: name.clone(), ..RunState::new(run, generation, kind, dry_run) });
+        let state = Rc::new(RunState {
+            is_resumable,
+            name: name.clone(),
+            ..RunState::new(run, generation, kind, dry_run)
+        });
         let caller = (kind != Kind::Submission).then(|| self.caller.clone());
-        let beginning = Beginning { name, experiment, origin: Some(origin), inputs: Some(inputs), caller, is_job: kind != Kind::Workflow };
+        let beginning = Beginning {
+            name,
+            experiment,
+            origin: Some(origin),
+            inputs: Some(inputs),
+            caller,
+            is_job: kind != Kind::Workflow,
+        };
         state.record(None, Event::Began(Box::new(beginning)));
         if state.has_many_jobs() {
-            self.live.say(format!("run {} of {} {}", state.id(), state.name, if resume { "resumes" } else { "begins" }));
+            self.live.say(format!(
+                "run {} of {} {}",
+                state.id(),
+                state.name,
+                if resume { "resumes" } else { "begins" }
+            ));
         }
         self.open(&state);
         if let Some(resumed) = state.resumed {
@@ -185,8 +201,12 @@ impl Driver {
     /// Claims a run's next generation.
     async fn take_over(&self, id: &str) -> Result<(Run, u32), Error> {
         let watcher = self.watcher(id).await?;
-        let refuse = |why: &str| Err(Error::Refused(format!("run {id} {why}; `oarlock wait` or `oarlock cancel` comes first")));
-        let settled = watcher.until(Instant::now(), |now| (now.view.is_driven || now.view.is_settled).then_some((now.view.is_driven, now.view.generation)));
+        let refuse = |why: &str| {
+            Err(Error::Refused(format!("run {id} {why}; `oarlock wait` or `oarlock cancel` comes first")))
+        };
+        let settled = watcher.until(Instant::now(), |now| {
+            (now.view.is_driven || now.view.is_settled).then_some((now.view.is_driven, now.view.generation))
+        });
         let (is_driven, last) = settled.await?;
         if is_driven {
             return refuse("is still running");
@@ -203,13 +223,20 @@ impl Driver {
         refuse("is being resumed by another process")
     }
 
-    async fn leave_room_for_earlier_jobs(self: &Rc<Self>, run: &Rc<RunState>, since: Instant) -> Result<(), Error> {
+    async fn leave_room_for_earlier_jobs(
+        self: &Rc<Self>,
+        run: &Rc<RunState>,
+        since: Instant,
+    ) -> Result<(), Error> {
         for job in run.watcher.read(since).await?.view.all_jobs() {
             let Some(take) = job.takes.iter().find(|take| take.status() == Status::Running) else { continue };
-            let (driver, run, id, generation, holds) = (self.clone(), run.clone(), job.id.clone(), take.generation, take.holds.clone());
+            let (driver, run, id, generation, holds) =
+                (self.clone(), run.clone(), job.id.clone(), take.generation, take.holds.clone());
             spawn_local(async move {
                 let _share = driver.machine.occupy(holds);
-                let is_open = |job: &oarlock_store::JobView| job.takes.iter().any(|take| take.generation == generation && take.outcome.is_none());
+                let is_open = |job: &oarlock_store::JobView| {
+                    job.takes.iter().any(|take| take.generation == generation && take.outcome.is_none())
+                };
                 run.watcher.until(since, |now| (!now.job(&id).is_some_and(is_open)).then_some(())).await
             });
         }
@@ -227,7 +254,11 @@ impl Driver {
                 tokio::time::sleep(interval).await;
                 let state = state.upgrade()?;
                 let run = state.watcher.run.clone();
-                let Some(asked) = off_loop(move || run.cancellations()).await.ok().filter(|asked| !asked.is_empty()) else { continue };
+                let Some(asked) =
+                    off_loop(move || run.cancellations()).await.ok().filter(|asked| !asked.is_empty())
+                else {
+                    continue;
+                };
                 if asked.cover(state.generation, "") {
                     // The run ends now, even if its workflow is busy with something else.
                     match state.name.is_empty() {
@@ -265,7 +296,11 @@ impl Driver {
             _ if run.stopping.get().is_some() || run.name.is_empty() => {}
             // Said at once, so that a resume need not wait for the jobs that go on.
             Kind::Workflow | Kind::Command => {
-                let error = format!("{} was cut short: its process died\n\n  resume: oarlock resume {}", run.name, run.id());
+                let error = format!(
+                    "{} was cut short: its process died\n\n  resume: oarlock resume {}",
+                    run.name,
+                    run.id()
+                );
                 run.drop_queued_jobs();
                 run.conclude(Conclusion::Failed { error });
             }
@@ -281,15 +316,21 @@ impl Driver {
         let mut jobs: Vec<_> = run.jobs.borrow().values().cloned().collect();
         jobs.sort_by_key(|job| job.ticket);
         let ending = |job: &Rc<JobState>| job.ending.borrow().as_deref().cloned();
-        let unobserved = jobs.iter().find(|job| job.status.get() == Status::Failed && !job.observed.get()).and_then(ending);
-        let failed = |ending: &Ending| Conclusion::Failed { error: ending.report.clone().unwrap_or_default() };
+        let unobserved = jobs
+            .iter()
+            .find(|job| job.status.get() == Status::Failed && !job.observed.get())
+            .and_then(ending);
+        let failed =
+            |ending: &Ending| Conclusion::Failed { error: ending.report.clone().unwrap_or_default() };
         let conclusion = how.map(|how| match (how, jobs.first().and_then(ending), &unobserved) {
             _ if run.stopping.get().is_some() => Conclusion::Cancelled,
             (End::Raised(error), ..) => Conclusion::Failed { error },
             (End::AsItsJob, Some(first), _) if first.status == Status::Failed => failed(&first),
             (_, _, Some(unobserved)) => failed(unobserved),
             (End::Returned(result), ..) => Conclusion::Succeeded { result },
-            (End::AsItsJob, Some(first), _) if first.status == Status::Succeeded => Conclusion::Succeeded { result: first.value },
+            (End::AsItsJob, Some(first), _) if first.status == Status::Succeeded => {
+                Conclusion::Succeeded { result: first.value }
+            }
             _ => Conclusion::Cancelled,
         });
         let mut status = Status::Cancelled;
@@ -308,7 +349,11 @@ impl Driver {
                 self.live.print(run.table.borrow().lines().join("\n"));
             }
             let (took, totals) = (duration::brief(run.began.elapsed()), run.table.borrow().totals());
-            let how = if status == Status::Cancelled { "was cancelled after".into() } else { format!("{} in", status.name()) };
+            let how = if status == Status::Cancelled {
+                "was cancelled after".into()
+            } else {
+                format!("{} in", status.name())
+            };
             self.live.say(format!("run {} {how} {took}: {totals}", run.id()));
         }
         run.closed.send_replace(Some(Closing { status, unobserved, plan: run.plan.take() }));
@@ -323,7 +368,10 @@ impl Driver {
                 let mut takes = now.view.all_jobs().flat_map(|job| &job.takes);
                 let is_quiet = takes.all(|take| take.generation >= run.generation || take.outcome.is_some());
                 // After a failure they may yet be of use.
-                if !is_quiet && !matches!(conclusion, Conclusion::Failed { .. }) && !std::mem::replace(&mut asked, true) {
+                if !is_quiet
+                    && !matches!(conclusion, Conclusion::Failed { .. })
+                    && !std::mem::replace(&mut asked, true)
+                {
                     run.cancel_in_store(run.generation - 1, run.id());
                 }
                 (is_quiet || !asked).then_some(())
@@ -332,7 +380,11 @@ impl Driver {
         }
         let Conclusion::Succeeded { result: Some(value) } = conclusion.clone() else { return conclusion };
         let (store, owner, is_dry) = (self.store.clone(), Owner(run.id().into()), run.is_dry());
-        match off_loop(move || if is_dry { Ok(()) } else { store.publish(&owner, &value).and_then(|()| store.sync(&value)) }).await {
+        match off_loop(move || {
+            if is_dry { Ok(()) } else { store.publish(&owner, &value).and_then(|()| store.sync(&value)) }
+        })
+        .await
+        {
             Ok(()) => conclusion,
             Err(error) => {
                 let error = format!("the run's result could not be stored: {error}");

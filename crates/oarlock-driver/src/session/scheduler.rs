@@ -33,7 +33,13 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub(super) fn new(machine: Holding) -> Self {
-        Self { machine, queue: BTreeMap::new(), queued: HashMap::new(), running: HashMap::new(), waiting: HashMap::new() }
+        Self {
+            machine,
+            queue: BTreeMap::new(),
+            queued: HashMap::new(),
+            running: HashMap::new(),
+            waiting: HashMap::new(),
+        }
     }
 
     /// A job that asks for more than the machine has gets all of it.
@@ -64,7 +70,8 @@ impl Scheduler {
     }
 
     pub(super) fn set_waiting(&mut self, ticket: Ticket, begins: bool) {
-        let waits = self.waiting.remove(&ticket).unwrap_or(0).saturating_add_signed(if begins { 1 } else { -1 });
+        let waits =
+            self.waiting.remove(&ticket).unwrap_or(0).saturating_add_signed(if begins { 1 } else { -1 });
         self.waiting.extend((waits > 0).then_some((ticket, waits)));
     }
 
@@ -94,8 +101,10 @@ impl Scheduler {
         };
         let firsts = || self.queue.iter().filter_map(|(group, tickets)| Some((*group, *tickets.first()?)));
         let order = |(group, ticket): &(Group, Ticket)| (Reverse(group.0), *ticket);
-        let last_resort = || firsts().filter(|(group, _)| group.0 > 0 && active().next().is_none()).min_by_key(order);
-        let ((_, demand), ticket) = firsts().filter(|(group, _)| fits(group)).min_by_key(order).or_else(last_resort)?;
+        let last_resort =
+            || firsts().filter(|(group, _)| group.0 > 0 && active().next().is_none()).min_by_key(order);
+        let ((_, demand), ticket) =
+            firsts().filter(|(group, _)| fits(group)).min_by_key(order).or_else(last_resort)?;
         gpus.sort_by_key(users);
         gpus.truncate(demand.gpus);
         let holding = Holding { millicpus: demand.millicpus, memory: demand.memory, gpus };
@@ -116,12 +125,18 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let machine = Holding { millicpus: 4000, memory: 8, gpus: vec!["0".into(), "1".into()] };
             let mut scheduler = Scheduler::new(machine);
-            let mut demand = || Demand { millicpus: random.u64(1..6) * 1000, memory: random.u64(0..10), gpus: random.usize(0..3) };
+            let mut demand = || Demand {
+                millicpus: random.u64(1..6) * 1000,
+                memory: random.u64(0..10),
+                gpus: random.usize(0..3),
+            };
             let demands: Vec<_> = (0..40).map(|_| demand()).collect();
             let has_children = seed % 2 == 0;
             let parent = |job: Ticket| (has_children && job >= 8).then(|| (job - 8) / 2);
             let depth = |job| std::iter::successors(parent(job), |job| parent(*job)).count() as u32;
-            (0..40).filter(|job| parent(*job).is_none()).for_each(|job| scheduler.enqueue(job, 0, demands[job as usize]));
+            (0..40)
+                .filter(|job| parent(*job).is_none())
+                .for_each(|job| scheduler.enqueue(job, 0, demands[job as usize]));
             let mut finished = 0;
             while finished < 40 {
                 while let Some((job, _)) = scheduler.admit() {
@@ -138,7 +153,8 @@ mod tests {
                     assert!(held.iter().map(|holding| holding.memory).sum::<u64>() <= 8, "seed {seed}");
                     assert_eq!(gpus.iter().collect::<BTreeSet<_>>().len(), gpus.len(), "seed {seed}");
                 }
-                let active: BTreeSet<_> = scheduler.running.keys().filter(|job| !scheduler.waiting.contains_key(job)).collect();
+                let active: BTreeSet<_> =
+                    scheduler.running.keys().filter(|job| !scheduler.waiting.contains_key(job)).collect();
                 let job = *random.choice(active).unwrap_or_else(|| panic!("deadlock with seed {seed}"));
                 scheduler.remove(job);
                 parent(job).inspect(|parent| scheduler.set_waiting(*parent, false));

@@ -24,7 +24,9 @@ impl Snapshot {
         let places = view.all_jobs().enumerate().map(|(place, job)| (job.id.clone(), place)).collect();
         let mut children: HashMap<_, Vec<_>> = HashMap::new();
         for job in view.all_jobs() {
-            job.parent.iter().for_each(|parent| children.entry(parent.clone()).or_default().push(job.id.clone()));
+            job.parent
+                .iter()
+                .for_each(|parent| children.entry(parent.clone()).or_default().push(job.id.clone()));
         }
         Self { view, taken, places, children }
     }
@@ -56,7 +58,8 @@ impl Watcher {
         if let Some(latest) = state.1.clone().filter(|latest| latest.taken >= since) {
             return Ok(latest);
         }
-        let (mut reader, taken) = (state.0.take().unwrap_or_else(|| RunReader::new(self.run.clone())), Instant::now());
+        let (mut reader, taken) =
+            (state.0.take().unwrap_or_else(|| RunReader::new(self.run.clone())), Instant::now());
         let (view, reader) = off_loop(move || (reader.read(), reader)).await;
         let snapshot = Rc::new(Snapshot::new(view?, taken));
         *state = (Some(reader), Some(snapshot.clone()));
@@ -64,14 +67,19 @@ impl Watcher {
     }
 
     /// Reads until `find` has an answer, less often as the wait grows long.
-    pub(super) async fn until<T>(&self, mut since: Instant, mut find: impl FnMut(&Snapshot) -> Option<T>) -> Result<T, Error> {
+    pub(super) async fn until<T>(
+        &self,
+        mut since: Instant,
+        mut find: impl FnMut(&Snapshot) -> Option<T>,
+    ) -> Result<T, Error> {
         let began = Instant::now();
         loop {
             let snapshot = self.read(since).await?;
             if let Some(found) = find(&snapshot) {
                 return Ok(found);
             }
-            let pause = (began.elapsed() / 4).clamp(Duration::from_millis(10), self.run.store.poll_interval());
+            let pause =
+                (began.elapsed() / 4).clamp(Duration::from_millis(10), self.run.store.poll_interval());
             since = Instant::now();
             drop(snapshot);
             tokio::time::sleep(pause).await;

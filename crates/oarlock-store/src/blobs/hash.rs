@@ -59,7 +59,8 @@ fn hash(size: u64, feed: Feed<'_>) -> io::Result<Blob> {
 fn halves(range: Range<u64>, threads: usize, feed: Feed<'_>) -> io::Result<(ChainingValue, ChainingValue)> {
     let middle = range.start + hazmat::left_subtree_len(range.end - range.start);
     // The left side is a power of two, and may be nearly everything.
-    let share = (threads as f64 * (middle - range.start) as f64 / (range.end - range.start) as f64).round() as usize;
+    let share =
+        (threads as f64 * (middle - range.start) as f64 / (range.end - range.start) as f64).round() as usize;
     std::thread::scope(|scope| {
         let right = scope.spawn(|| subtree(middle..range.end, threads - share, feed));
         let left = subtree(range.start..middle, share, feed)?;

@@ -56,7 +56,8 @@ impl Blobs {
 
     pub(crate) fn pin<'a>(&self, owner: &Owner, blobs: impl IntoIterator<Item = &'a Blob>) -> io::Result<()> {
         let entry = |blob: &Blob| (owner.0.clone(), blob.hash.clone());
-        let new: Vec<_> = blobs.into_iter().filter(|blob| !self.known().pinned.contains(&entry(blob))).collect();
+        let new: Vec<_> =
+            blobs.into_iter().filter(|blob| !self.known().pinned.contains(&entry(blob))).collect();
         pins::pin(&self.directory, owner, new.iter().copied())?;
         self.known().pinned.extend(new.into_iter().map(entry));
         Ok(())
@@ -76,7 +77,8 @@ impl Blobs {
 
     pub(crate) fn has(&self, blob: &Blob) -> io::Result<bool> {
         let is_known = self.known().sound.contains(&blob.hash);
-        Ok((is_known && self.path(blob).metadata().is_ok_and(|file| file.len() == blob.size)) || self.verify(blob)?)
+        Ok((is_known && self.path(blob).metadata().is_ok_and(|file| file.len() == blob.size))
+            || self.verify(blob)?)
     }
 
     /// `file` holds the blob, which is pinned.
@@ -109,7 +111,10 @@ impl Blobs {
                 self.known().sound.insert(blob.hash.clone());
                 Ok(file)
             }
-            _ => Err(io::Error::new(io::ErrorKind::InvalidData, format!("{} is missing or damaged", path.display()))),
+            _ => Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("{} is missing or damaged", path.display()),
+            )),
         }
     }
 }

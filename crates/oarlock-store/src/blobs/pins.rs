@@ -58,7 +58,8 @@ pub(crate) fn pin<'a>(
                 && hashes.iter().any(|hash| doom.blobs.contains(*hash))
         };
         let key = format!("{DOOMED}/{}", listed.name);
-        while objects.get(&key)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).is_some_and(threatens) {
+        while objects.get(&key)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).is_some_and(threatens)
+        {
             std::thread::sleep(Duration::from_millis(50));
         }
     }

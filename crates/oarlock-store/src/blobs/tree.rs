@@ -49,7 +49,13 @@ pub(super) struct Stamp(u64, u64, u64, (i64, i64), Option<(i64, i64)>);
 
 impl Stamp {
     fn of(file: &Metadata) -> Self {
-        Self(file.dev(), file.ino(), file.len(), (file.mtime(), file.mtime_nsec()), Some((file.ctime(), file.ctime_nsec())))
+        Self(
+            file.dev(),
+            file.ino(),
+            file.len(),
+            (file.mtime(), file.mtime_nsec()),
+            Some((file.ctime(), file.ctime_nsec())),
+        )
     }
 
     /// Each new link to a blob counts as a change.
@@ -103,7 +109,9 @@ impl Blobs {
     pub fn stamp(&self, root: &Path, is_dir: bool) -> io::Result<String> {
         let mut hasher = blake3::Hasher::new();
         for (name, _, about) in list(root, is_dir, &self.directory.0)?.files {
-            hasher.update(format!("{name}\0{} {} {}\0", about.len(), about.mtime(), about.mtime_nsec()).as_bytes());
+            hasher.update(
+                format!("{name}\0{} {} {}\0", about.len(), about.mtime(), about.mtime_nsec()).as_bytes(),
+            );
         }
         Ok(hasher.finalize().to_string())
     }
@@ -117,10 +125,15 @@ impl Blobs {
         if let Some(owner) = owner {
             self.pin(owner, &blobs)?;
             let pairs: Vec<_> = files.iter().zip(&blobs).collect();
-            let copied = side_by_side(width, &pairs, |((_, path, about), blob)| self.copy_in(path, about, blob));
+            let copied =
+                side_by_side(width, &pairs, |((_, path, about), blob)| self.copy_in(path, about, blob));
             copied.into_iter().collect::<io::Result<()>>()?;
         }
-        let described = |((path, _, about), blob): ((_, _, Metadata), _)| TreeFile { path, blob, executable: about.mode() & 0o100 != 0 };
+        let described = |((path, _, about), blob): ((_, _, Metadata), _)| TreeFile {
+            path,
+            blob,
+            executable: about.mode() & 0o100 != 0,
+        };
         let named = if root.file_name().is_some() { root.into() } else { fs::canonicalize(root)? };
         Ok(Tree {
             name: named.file_name().map_or("root".into(), |name| name.to_string_lossy().into()),
@@ -148,7 +161,8 @@ impl Blobs {
         }
         let (mut from, mut to) = (File::open(path)?, self.directory.begin()?);
         let copied = io::copy(from.file_mut(), to.as_file_mut());
-        let copied = copied.or_else(|error| refuse(path, &format!("cannot be copied into the store: {error}")))?;
+        let copied =
+            copied.or_else(|error| refuse(path, &format!("cannot be copied into the store: {error}")))?;
         if copied != blob.size || Stamp::of_link(&from.metadata()?) != Stamp::of_link(about) {
             return refuse(path, "changed while it was being stored; close whatever writes to it first");
         }

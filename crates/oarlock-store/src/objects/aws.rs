@@ -35,28 +35,36 @@ impl Profile {
         let chosen = variable("AWS_PROFILE").or_else(|| variable("AWS_DEFAULT_PROFILE"));
         let name = chosen.clone().unwrap_or("default".into());
         let (mut settings, mut found) = (HashMap::new(), false);
-        for (setting, default) in [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")] {
+        for (setting, default) in
+            [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")]
+        {
             let usual = || std::env::home_dir().unwrap_or_default().join(".aws").join(default);
             let file = variable(setting).map_or_else(usual, PathBuf::from);
             let text = super::absent_is_none(fs_err::read_to_string(&file))?.unwrap_or_default();
-            let literal = ini::ParseOption { enabled_quote: false, enabled_escape: false, ..Default::default() };
+            let literal =
+                ini::ParseOption { enabled_quote: false, enabled_escape: false, ..Default::default() };
             let sections = ini::Ini::load_from_str_opt(text.trim_start_matches('\u{feff}'), literal)
                 .map_err(|error| io::Error::other(format!("{}:{error}", file.display())))?;
             let mut take = |title: &str, settings: &mut HashMap<String, String>| {
                 let section = sections.section(Some(title));
                 found |= section.is_some();
-                settings.extend(section.iter().flat_map(|each| each.iter()).map(|(k, v)| (k.into(), v.into())));
+                settings
+                    .extend(section.iter().flat_map(|each| each.iter()).map(|(k, v)| (k.into(), v.into())));
             };
             take(&name, &mut settings);
             take(&format!("profile {name}"), &mut settings);
-            let services = settings.get("services").and_then(|name| sections.section(Some(format!("services {name}"))));
+            let services =
+                settings.get("services").and_then(|name| sections.section(Some(format!("services {name}"))));
             // A service's settings are indented below its name.
-            let of_s3 = services.iter().flat_map(|each| each.iter()).skip_while(|(key, _)| *key != "s3").skip(1);
+            let of_s3 =
+                services.iter().flat_map(|each| each.iter()).skip_while(|(key, _)| *key != "s3").skip(1);
             let of_s3: Vec<_> = of_s3.take_while(|(_, value)| !value.is_empty()).collect();
             settings.extend(of_s3.into_iter().map(|(key, value)| (key.into(), value.into())));
         }
         if chosen.is_some() && !found {
-            return Err(io::Error::other(format!("AWS_PROFILE is {name:?}, and AWS's settings files have no such profile")));
+            return Err(io::Error::other(format!(
+                "AWS_PROFILE is {name:?}, and AWS's settings files have no such profile"
+            )));
         }
         Ok(Self { name, settings })
     }
@@ -72,8 +80,12 @@ impl Profile {
 
     /// The command that prints this profile's credentials, unless the files hold them.
     fn credential_command(&self) -> Option<Vec<String>> {
-        if ["role_arn", "sso_session", "sso_start_url", "login_session"].iter().any(|key| self.get(key).is_some()) {
-            let words = ["aws", "configure", "export-credentials", "--format", "process", "--profile", &self.name];
+        if ["role_arn", "sso_session", "sso_start_url", "login_session"]
+            .iter()
+            .any(|key| self.get(key).is_some())
+        {
+            let words =
+                ["aws", "configure", "export-credentials", "--format", "process", "--profile", &self.name];
             return Some(words.map(String::from).into());
         }
         shlex::split(&self.get("credential_process").filter(|_| self.get("aws_access_key_id").is_none())?)
@@ -103,7 +115,8 @@ pub(super) fn builder() -> io::Result<AmazonS3Builder> {
         (Key::SecretAccessKey, "aws_secret_access_key"),
         (Key::Token, "aws_session_token"),
     ];
-    let asks_no_instance = variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let asks_no_instance =
+        variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     if profile.get(keys[0].1).is_none() && asks_no_instance {
         let remedy = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE";
         return Err(io::Error::other(format!("there are no credentials for S3; {remedy}")));
@@ -130,21 +143,30 @@ struct FromCommand {
 impl FromCommand {
     fn current(&self) -> io::Result<Arc<AwsCredential>> {
         let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((credential, _)) = last.as_ref().filter(|(_, until)| *until > Timestamp::now() + RENEW_AHEAD) {
+        if let Some((credential, _)) =
+            last.as_ref().filter(|(_, until)| *until > Timestamp::now() + RENEW_AHEAD)
+        {
             return Ok(credential.clone());
         }
         let program = self.command.first().map_or("", String::as_str);
         let failed = |why: &str| io::Error::other(format!("`{program}` gave no credentials: {}", why.trim()));
         let mut command = Command::new(program);
-        command.args(self.command.iter().skip(1)).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .args(self.command.iter().skip(1))
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| failed(&error.to_string()))?;
         let printed = child.stdout.take().map(serde_json::from_reader::<_, Printed>).and_then(Result::ok);
         let complaint = child.stderr.take().map(io::read_to_string).transpose()?.unwrap_or_default();
         // Drivers and agents reap all their children, so the status may be gone.
         child.wait().ok();
         let printed = printed.ok_or_else(|| failed(&complaint))?;
-        let credential =
-            AwsCredential { key_id: printed.access_key_id, secret_key: printed.secret_access_key, token: printed.session_token };
+        let credential = AwsCredential {
+            key_id: printed.access_key_id,
+            secret_key: printed.secret_access_key,
+            token: printed.session_token,
+        };
         Ok(last.insert((Arc::new(credential), printed.expiration.unwrap_or(Timestamp::MAX))).0.clone())
     }
 }

@@ -64,6 +64,9 @@ impl Growing {
             at = until;
         }
         let read = |(key, range): &(String, Range<u64>)| objects.get_range(key, range.clone());
-        Ok(super::side_by_side(objects.width(), &pieces, read).into_iter().collect::<io::Result<Vec<_>>>()?.concat())
+        Ok(super::side_by_side(objects.width(), &pieces, read)
+            .into_iter()
+            .collect::<io::Result<Vec<_>>>()?
+            .concat())
     }
 }

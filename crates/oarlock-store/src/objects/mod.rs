@@ -45,7 +45,11 @@ pub(crate) trait Objects: Send + Sync {
 }
 
 /// Maps `items` on up to `width` threads, and keeps their order.
-pub(crate) fn side_by_side<T: Sync, R: Send>(width: usize, items: &[T], map: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub(crate) fn side_by_side<T: Sync, R: Send>(
+    width: usize,
+    items: &[T],
+    map: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
     if width < 2 || items.len() < 2 {
         return items.iter().map(map).collect();
     }

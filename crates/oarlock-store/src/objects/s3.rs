@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use object_store::aws::{AmazonS3, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{
-    BackoffConfig, ClientConfigKey, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    WriteMultipart,
+    BackoffConfig, ClientConfigKey, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    RetryConfig, WriteMultipart,
 };
 use tokio::runtime::Runtime;
 
@@ -71,15 +71,28 @@ pub(crate) struct Bucket {
 
 impl Bucket {
     /// An `impatient` client gives up on an unreachable server at once, as suits a first contact.
-    pub(crate) fn open(name: &str, prefix: &str, progress: Arc<Progress>, impatient: bool) -> io::Result<Self> {
+    pub(crate) fn open(
+        name: &str,
+        prefix: &str,
+        progress: Arc<Progress>,
+        impatient: bool,
+    ) -> io::Result<Self> {
         let retry = match impatient {
             true => RetryConfig { max_retries: 2, ..RetryConfig::default() },
-            false => RetryConfig { max_retries: 20, backoff: BackoffConfig::default(), retry_timeout: Duration::from_secs(180) },
+            false => RetryConfig {
+                max_retries: 20,
+                backoff: BackoffConfig::default(),
+                retry_timeout: Duration::from_secs(180),
+            },
         };
         // The default of 30 s would fail a part on a slow line.
         let timeout = AmazonS3ConfigKey::Client(ClientConfigKey::Timeout);
         let builder = aws::builder()?.with_bucket_name(name).with_retry(retry);
-        let builder = if impatient || std::env::var_os("AWS_TIMEOUT").is_some() { builder } else { builder.with_config(timeout, "5m") };
+        let builder = if impatient || std::env::var_os("AWS_TIMEOUT").is_some() {
+            builder
+        } else {
+            builder.with_config(timeout, "5m")
+        };
         Ok(Self { client: builder.build()?, name: name.into(), prefix: prefix.into(), progress })
     }
 
@@ -95,16 +108,24 @@ impl Bucket {
     /// The server's own words, or the innermost cause, in place of the whole chain.
     fn explain(&self, error: &object_store::Error) -> io::Error {
         let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-        let (whole, innermost) = (error.to_string(), causes.last().map(ToString::to_string).unwrap_or_default());
+        let (whole, innermost) =
+            (error.to_string(), causes.last().map(ToString::to_string).unwrap_or_default());
         let tagged = |tag| Some(whole.split_once(&format!("<{tag}>"))?.1.split_once('<')?.0);
         let kind = match error {
-            object_store::Error::NotFound { .. } if tagged("Code") != Some("NoSuchBucket") => ErrorKind::NotFound,
+            object_store::Error::NotFound { .. } if tagged("Code") != Some("NoSuchBucket") => {
+                ErrorKind::NotFound
+            }
             object_store::Error::AlreadyExists { .. } => ErrorKind::AlreadyExists,
             _ => ErrorKind::Other,
         };
-        let url = whole.split_whitespace().find(|word| word.starts_with("http"));
-        let server = url.and_then(|url| url.split('/').nth(2)).map(|host| format!(" at {host}")).unwrap_or_default();
-        io::Error::new(kind, format!("s3://{}{server}: {}", self.name, tagged("Message").unwrap_or(&innermost)))
+        let url =
+            whole.split_once("Error performing").and_then(|(_, request)| request.split_whitespace().nth(1));
+        let server =
+            url.and_then(|url| url.split('/').nth(2)).map(|host| format!(" at {host}")).unwrap_or_default();
+        io::Error::new(
+            kind,
+            format!("s3://{}{server}: {}", self.name, tagged("Message").unwrap_or(&innermost)),
+        )
     }
 
     pub(crate) fn about(&self, key: &str) -> io::Result<Option<ObjectMeta>> {
@@ -115,7 +136,9 @@ impl Bucket {
     pub(crate) fn objects(&self, prefix: &str) -> io::Result<Vec<(String, ObjectMeta)>> {
         let prefix = self.path(prefix)?;
         let found: Vec<_> = self.wait(self.client.list(Some(&prefix)).try_collect())?;
-        let name = |meta: &ObjectMeta| meta.location.as_ref()[prefix.as_ref().len()..].trim_start_matches('/').to_owned();
+        let name = |meta: &ObjectMeta| {
+            meta.location.as_ref()[prefix.as_ref().len()..].trim_start_matches('/').to_owned()
+        };
         Ok(found.into_iter().map(|meta| (name(&meta), meta)).collect())
     }
 
@@ -133,7 +156,9 @@ impl Bucket {
         let mut upload = WriteMultipart::new_with_chunk_size(upload, part_size as usize);
         let sent = (0..size.div_ceil(part_size)).try_for_each(|_| {
             let part = next_part()?;
-            self.wait(async { upload.wait_for_capacity(PARTS_AT_ONCE).await.map(|()| upload.put(part.into())) })?;
+            self.wait(async {
+                upload.wait_for_capacity(PARTS_AT_ONCE).await.map(|()| upload.put(part.into()))
+            })?;
             transfer.advance(part_size);
             io::Result::Ok(())
         });
@@ -147,12 +172,15 @@ impl Bucket {
     /// Fails if the object is replaced meanwhile.
     pub(crate) fn download(&self, object: &ObjectMeta, to: &mut impl Write) -> io::Result<()> {
         let mut transfer = self.progress.begin(object.size);
-        let parts = stream::iter((0..object.size).step_by(PART as usize)).map(|start| {
-            let (client, path) = (self.client.clone(), object.location.clone());
-            let range = Some((start..object.size.min(start + PART)).into());
-            let options = GetOptions { range, if_match: object.e_tag.clone(), ..GetOptions::default() };
-            async move { tokio::spawn(async move { client.get_opts(&path, options).await?.bytes().await }).await? }
-        });
+        let parts =
+            stream::iter((0..object.size).step_by(PART as usize)).map(|start| {
+                let (client, path) = (self.client.clone(), object.location.clone());
+                let range = Some((start..object.size.min(start + PART)).into());
+                let options = GetOptions { range, if_match: object.e_tag.clone(), ..GetOptions::default() };
+                async move {
+                    tokio::spawn(async move { client.get_opts(&path, options).await?.bytes().await }).await?
+                }
+            });
         let mut parts = parts.buffered(PARTS_AT_ONCE);
         while let Some(part) = self.wait(parts.try_next())? {
             to.write_all(&part)?;
@@ -177,16 +205,20 @@ impl Objects for Bucket {
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> io::Result<bool> {
-        match self.wait(self.client.put_opts(&self.path(key)?, bytes.to_vec().into(), PutMode::Create.into())) {
+        match self.wait(self.client.put_opts(&self.path(key)?, bytes.to_vec().into(), PutMode::Create.into()))
+        {
             // A request that was retried may have met its own first try.
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(self.get(key)?.as_deref() == Some(bytes)),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                Ok(self.get(key)?.as_deref() == Some(bytes))
+            }
             created => created.map(|_| true),
         }
     }
 
     fn list(&self, prefix: &str) -> io::Result<Vec<Listed>> {
         let listed = |(name, meta): (String, ObjectMeta)| {
-            let modified = Timestamp::from_millisecond(meta.last_modified.timestamp_millis()).unwrap_or_default();
+            let modified =
+                Timestamp::from_millisecond(meta.last_modified.timestamp_millis()).unwrap_or_default();
             Listed { name, size: meta.size, modified }
         };
         Ok(self.objects(prefix)?.into_iter().map(listed).collect())
@@ -203,7 +235,9 @@ impl Objects for Bucket {
     }
 
     fn delete_below(&self, prefix: &str) -> io::Result<()> {
-        self.delete(&self.list(prefix)?.iter().map(|each| format!("{prefix}/{}", each.name)).collect::<Vec<_>>())
+        self.delete(
+            &self.list(prefix)?.iter().map(|each| format!("{prefix}/{}", each.name)).collect::<Vec<_>>(),
+        )
     }
 
     fn append_to(&self, name: &str) -> io::Result<Box<dyn Appender>> {

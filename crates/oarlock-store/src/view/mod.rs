@@ -4,7 +4,9 @@ mod reader;
 mod take;
 
 use jiff::Timestamp;
-use oarlock_types::{Beginning, Failure, FailureReport, NodeStart, Outcome, Value, short_job_id, split_job_id};
+use oarlock_types::{
+    Beginning, Failure, FailureReport, NodeStart, Outcome, Value, short_job_id, split_job_id,
+};
 use serde::{Deserialize, Serialize};
 
 pub use self::reader::RunReader;
@@ -163,7 +165,8 @@ impl RunView {
         self.jobs.append(&mut self.earlier_jobs);
         self.jobs.retain(|job| job.id == id);
         if let Some((job, take)) = self.jobs.first().and_then(|job| Some((job, job.takes.last()?))) {
-            (self.status, self.ended, self.error) = (job.status, take.ended, job.report(self.beginning.origin.is_some()));
+            (self.status, self.ended, self.error) =
+                (job.status, take.ended, job.report(self.beginning.origin.is_some()));
             self.beginning.inputs.clone_from(&take.inputs);
             self.value = take.value.clone().filter(|_| job.status == Status::Succeeded);
         }
@@ -176,6 +179,16 @@ impl JobView {
         let Some(Outcome::Failed { attempt, failure }) = &take.outcome else { return None };
         let first_attempt = take.attempts.first().map_or(0, |first| first.attempt);
         let retries = first_attempt + self.retries;
-        Some(FailureReport { task: &self.task, failure, attempt: *attempt, retries, job: Some(&self.id), resumable }.to_string())
+        Some(
+            FailureReport {
+                task: &self.task,
+                failure,
+                attempt: *attempt,
+                retries,
+                job: Some(&self.id),
+                resumable,
+            }
+            .to_string(),
+        )
     }
 }

@@ -42,7 +42,13 @@ pub struct RunReader {
 
 impl RunReader {
     pub fn new(run: Run) -> Self {
-        Self { run, writers: Vec::new(), generations: BTreeMap::new(), takes: HashMap::new(), deleted: HashSet::new() }
+        Self {
+            run,
+            writers: Vec::new(),
+            generations: BTreeMap::new(),
+            takes: HashMap::new(),
+            deleted: HashSet::new(),
+        }
     }
 
     pub fn read(&mut self) -> Result<RunView> {
@@ -56,7 +62,8 @@ impl RunReader {
 
     fn read_journals(&mut self) -> Result<()> {
         let run = self.run.clone();
-        let known: HashMap<_, _> = self.writers.iter().enumerate().map(|(index, writer)| (writer.name.clone(), index)).collect();
+        let known: HashMap<_, _> =
+            self.writers.iter().enumerate().map(|(index, writer)| (writer.name.clone(), index)).collect();
         let mut files = Vec::new();
         for (name, file) in Growing::list(run.objects(), &run.key(JOURNALS))? {
             let index = known.get(&name).copied().unwrap_or_else(|| {
@@ -66,12 +73,15 @@ impl RunReader {
             files.push((index, file));
         }
         let width = if run.store.is_remote() { run.objects().width() } else { 1 };
-        let news = side_by_side(width, &files, |(index, file)| file.read(run.objects(), self.writers[*index].offset, u64::MAX));
+        let news = side_by_side(width, &files, |(index, file)| {
+            file.read(run.objects(), self.writers[*index].offset, u64::MAX)
+        });
         for ((index, file), bytes) in files.iter().zip(news) {
             // A last line without its newline is still being written, or never will be.
             for line in bytes?.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n")) {
                 let place = || format!("line {}", self.writers[*index].lines + 1);
-                let entry = serde_json::from_slice(line).map_err(|_| Error::Damaged { file: file.key.clone(), place: place() })?;
+                let entry = serde_json::from_slice(line)
+                    .map_err(|_| Error::Damaged { file: file.key.clone(), place: place() })?;
                 self.writers[*index].offset += line.len() as u64;
                 self.apply(*index, entry);
             }
@@ -84,13 +94,18 @@ impl RunReader {
         (writer.heard, writer.lines) = (time, writer.lines + 1);
         let generation = writer.generation;
         match (job, event) {
-            (_, Event::Opened { writer: process, generation }) => (writer.process, writer.generation) = (Some(process), generation),
+            (_, Event::Opened { writer: process, generation }) => {
+                (writer.process, writer.generation) = (Some(process), generation)
+            }
             (_, Event::Orphaned) => writer.orphaned = true,
             (_, Event::Began(beginning)) => {
-                self.generations.insert(generation, Generation { beginning: *beginning, driver: index, end: None });
+                self.generations
+                    .insert(generation, Generation { beginning: *beginning, driver: index, end: None });
             }
             (_, Event::Finished(conclusion)) => {
-                self.generations.entry(generation).and_modify(|generation| generation.end = Some((conclusion, time)));
+                self.generations
+                    .entry(generation)
+                    .and_modify(|generation| generation.end = Some((conclusion, time)));
             }
             (Some(job), Event::Deleted) => _ = self.deleted.insert(job),
             (Some(job), event) => {
@@ -105,7 +120,9 @@ impl RunReader {
     /// Whether any writer was newly found dead.
     fn find_the_dead(&mut self) -> Result<bool> {
         let open = |take: &Take| take.outcome.is_none();
-        if self.generations.values().all(|each| each.end.is_some()) && !self.takes.values().flat_map(BTreeMap::values).any(open) {
+        if self.generations.values().all(|each| each.end.is_some())
+            && !self.takes.values().flat_map(BTreeMap::values).any(open)
+        {
             return Ok(false);
         }
         let (mut beats, mut found) = (None, false);
@@ -139,7 +156,9 @@ impl RunReader {
             take
         };
         let jobs = self.takes.iter().filter(|(job, _)| !self.deleted.contains(*job));
-        let jobs = jobs.filter_map(|(job, takes)| JobView::new(format!("{}-{job}", self.run.id.id), takes.values().map(settle).collect()));
+        let jobs = jobs.filter_map(|(job, takes)| {
+            JobView::new(format!("{}-{job}", self.run.id.id), takes.values().map(settle).collect())
+        });
         let mut jobs: Vec<_> = jobs.collect();
         jobs.sort_by_key(|job| job.takes.iter().find_map(|take| take.called));
         jobs
@@ -150,12 +169,14 @@ impl RunReader {
         self.generations.get(&number).is_none_or(|generation| {
             let driver = &self.writers[generation.driver];
             let mut others = self.writers.iter().filter(|writer| writer.generation == number);
-            generation.end.is_some() || (driver.is_dead && others.all(|writer| writer.is_dead || writer.orphaned))
+            generation.end.is_some()
+                || (driver.is_dead && others.all(|writer| writer.is_dead || writer.orphaned))
         })
     }
 
     fn view(&self) -> RunView {
-        let (number, latest) = self.generations.last_key_value().map_or((0, None), |(number, it)| (*number, Some(it)));
+        let (number, latest) =
+            self.generations.last_key_value().map_or((0, None), |(number, it)| (*number, Some(it)));
         let beginning = latest.map(|generation| generation.beginning.clone()).unwrap_or_default();
         let (jobs, earlier_jobs) = current(self.jobs(), number);
         let is_driven = latest.is_some_and(|generation| {
@@ -190,12 +211,17 @@ impl RunReader {
                 Status::Failed
             }
             _ => {
-                error = Some(format!("{} was cut short: its driver died\n\n  resume: oarlock resume {}", beginning.name, self.run.id.id));
+                error = Some(format!(
+                    "{} was cut short: its driver died\n\n  resume: oarlock resume {}",
+                    beginning.name, self.run.id.id
+                ));
                 Status::Failed
             }
         };
         let last_word = self.writers.iter().map(|writer| writer.heard).max();
-        let ends = takes().map(|take| take.ended).chain([latest.and_then(|it| it.end.as_ref()).map(|(_, time)| *time)]);
+        let ends = takes()
+            .map(|take| take.ended)
+            .chain([latest.and_then(|it| it.end.as_ref()).map(|(_, time)| *time)]);
         RunView {
             run: self.run.id.id.clone(),
             name: beginning.name.clone(),
@@ -221,14 +247,15 @@ impl RunReader {
 fn current(jobs: Vec<JobView>, generation: u32) -> (Vec<JobView>, Vec<JobView>) {
     let by_id: HashMap<_, _> = jobs.iter().map(|job| (&job.id, job)).collect();
     let last_called = |job: &JobView| job.takes.last().map_or(0, |take| take.generation);
-    let last_ran = |job: &JobView| job.takes.iter().rfind(|take| take.has_run()).map_or(0, |take| take.generation);
+    let last_ran =
+        |job: &JobView| job.takes.iter().rfind(|take| take.has_run()).map_or(0, |take| take.generation);
     let is_current = |job| {
-        std::iter::successors(Some(job), |job: &&JobView| by_id.get(job.parent.as_ref()?).copied()).all(|job| {
-            match job.parent.as_ref().map(|parent| by_id.get(parent)) {
+        std::iter::successors(Some(job), |job: &&JobView| by_id.get(job.parent.as_ref()?).copied()).all(
+            |job| match job.parent.as_ref().map(|parent| by_id.get(parent)) {
                 None => last_called(job) == generation,
                 Some(parent) => parent.is_none_or(|parent| last_called(job) >= last_ran(parent)),
-            }
-        })
+            },
+        )
     };
     let mut flags = jobs.iter().map(is_current).collect::<Vec<_>>().into_iter();
     jobs.into_iter().partition(|_| flags.next() == Some(true))

@@ -37,12 +37,15 @@ impl Take {
     pub(super) fn apply(&mut self, journal: usize, line: usize, time: Timestamp, event: Event) {
         match event {
             Event::Called { task, retries, parent, inputs, after } => {
-                (self.task, self.retries, self.parent, self.inputs, self.after) = (task, retries, parent, inputs, after);
+                (self.task, self.retries, self.parent, self.inputs, self.after) =
+                    (task, retries, parent, inputs, after);
                 (self.called, self.driver) = (Some((time, line)), Some(journal));
             }
             Event::Missed { reasons } => self.miss.extend(reasons),
             Event::Reused { key, from } => (self.key, self.reused_from) = (Some(key), Some(from)),
-            Event::Taken { key, holds } => (self.key, self.holds, self.agent) = (Some(key), holds, Some(journal)),
+            Event::Taken { key, holds } => {
+                (self.key, self.holds, self.agent) = (Some(key), holds, Some(journal))
+            }
             Event::AttemptStarted { attempt, world_size, nodes } => self.attempts.push(AttemptView {
                 attempt,
                 world_size,
@@ -91,7 +94,9 @@ impl Take {
 
     /// An attempt whose agent died ends with the job.
     pub(super) fn close_attempts(&mut self) {
-        if let Some((open, outcome)) = self.attempts.last_mut().filter(|last| last.ended.is_none()).zip(self.outcome.as_mut()) {
+        if let Some((open, outcome)) =
+            self.attempts.last_mut().filter(|last| last.ended.is_none()).zip(self.outcome.as_mut())
+        {
             open.ended = self.ended;
             if let Outcome::Failed { attempt, failure } = outcome {
                 (*attempt, open.failure) = (Some(open.attempt), Some(failure.clone()));
