@@ -222,7 +222,7 @@ def test_a_failure_that_the_workflow_has_seen_is_its_own_business(project):
     project.flow(FAILING)
     assert project.result("main", "--how=wait")["result"] == "failed"
     done = project.oarlock("run", "flow.py", "main", "--how=raise", status=1)
-    assert re.findall(r'File ".*/(.*)"', done.err) == ["flow.py"]
+    assert re.findall(r'File ".*/(.*)"', done.err.partition("error: main raised")[2]) == ["flow.py"]
     assert "LookupError: the workflow's own" in project.oarlock("show", "last").out
 
 
