@@ -1,5 +1,6 @@
 """Passes 1 GiB from one task to the next. Prints the seconds from the first's return to the second's start."""
 
+import importlib
 import os
 import sys
 import time
@@ -11,11 +12,14 @@ SIZE, BLOCK = 1 << 30, 1 << 20
 
 
 @ol.task
-def make(kind: str) -> tuple[Any, float]:
-    if kind == "tensor":
-        import torch
+def make_tensor() -> tuple[Any, float]:
+    import torch
 
-        return torch.rand(SIZE // 4), time.monotonic()
+    return torch.rand(SIZE // 4), time.monotonic()
+
+
+@ol.task
+def make_file() -> tuple[Any, float]:
     block = os.urandom(BLOCK)
     with open(path := ol.context().workdir / "data.bin", "wb") as file:
         file.writelines(block for _ in range(SIZE // BLOCK))
@@ -40,13 +44,11 @@ def take_tensor(made: tuple[Any, float]) -> float:
 
 @ol.workflow
 def main(kind: str, by: str) -> float:
-    take = take_tensor if kind == "tensor" else take_file
-    # As in a workflow that has been going for a while, the libraries are imported already.
+    make, take = (make_tensor, take_tensor) if kind == "tensor" else (make_file, take_file)
     if kind == "tensor":
-        import torch
-
-        take((torch.ones(1), 0.0))
-    return take(make(kind)) if by == "call" else take.submit(make.submit(kind)).result()
+        # So that the workflow's own import of it is not timed.
+        importlib.import_module("torch")
+    return take(make()) if by == "call" else take.submit(make.submit()).result()
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from oarlock import _engine, _native
 from oarlock._errors import OarlockError
 
 # A driver reads these once, so a change to one of them calls for a new driver.
-_DRIVERS_VARIABLES = ("OARLOCK_", "AWS_", "CUDA_VISIBLE_DEVICES", "HOME", "TMPDIR", "XDG_CACHE_HOME")
+_DRIVERS_VARIABLES = (b"OARLOCK_", b"AWS_", b"CUDA_VISIBLE_DEVICES", b"HOME", b"TMPDIR", b"XDG_CACHE_HOME")
 
 
 class _Connection:
@@ -79,7 +79,7 @@ class Driver:
 
     def __init__(self, address: dict[str, str] | None = None, own_output: int | None = None) -> None:
         """A rank has the `address` of the driver that started it."""
-        self.variables = dict(os.environ)
+        self.variables = variables()
         self._address = address
         self._is_pinned = address is not None
         self._process: subprocess.Popen[bytes] | None = None
@@ -89,7 +89,7 @@ class Driver:
         if address is None:
             self._start(own_output, None)
 
-    def _start(self, own_output: int | None, variables: dict[str, str] | None) -> None:
+    def _start(self, own_output: int | None, env: dict[bytes, bytes] | None) -> None:
         self._surroundings = _surroundings()
         ours, theirs = socket.socketpair()
         streams: list[Any] = [None, None]
@@ -105,7 +105,7 @@ class Driver:
                 [sys.executable, "-S", "-P", _engine.__file__, "drive", *map(str, fds), *within],
                 stdout=streams[0],
                 stderr=streams[1],
-                env=variables,
+                env=env,
                 pass_fds=fds,
                 start_new_session=True,
             )
@@ -176,7 +176,7 @@ class Driver:
         with self._lock:
             # A job needs nobody watching, so a rank that has lost its driver starts another.
             if self._process is None and self._address:
-                self._start(None, {**self.variables, "OARLOCK_STORE": self._address["store"]})
+                self._start(None, {**self.variables, b"OARLOCK_STORE": os.fsencode(self._address["store"])})
         return self.ask(request, **fields)
 
     def close(self) -> None:
@@ -187,14 +187,19 @@ class Driver:
                 self._process.wait(5)
 
 
+def variables() -> dict[bytes, bytes]:
+    """A copy of the environment, at a hundredth of the cost of `dict(os.environ)`."""
+    return dict(vars(os.environ)["_data"])
+
+
 def _is_redirected() -> bool:
     return sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
 
 
 def _surroundings() -> object:
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_DRIVERS_VARIABLES)}
+    its_own = {name: value for name, value in variables().items() if name.startswith(_DRIVERS_VARIABLES)}
     streams = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in (1, 2)]
-    return os.getcwd(), variables, _is_redirected() or streams
+    return os.getcwd(), its_own, _is_redirected() or streams
 
 
 _connections: "weakref.WeakSet[_Connection]" = weakref.WeakSet()

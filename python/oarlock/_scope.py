@@ -84,15 +84,16 @@ class Scope:
     def submit(self, prepared: Prepared) -> list[Job[Any]]:
         task, code, calls = prepared.task, prepared.code, list[Json]()
         with self._lock:
-            before, now = self.driver.variables, dict(os.environ)
+            before, now = self.driver.variables, _client.variables()
             definition = task._options.request() | {
-                "env": dict(now.items() - before.items()) | dict(task._options.env),
+                "env": {os.fsdecode(name): os.fsdecode(value) for name, value in now.items() - before.items()}
+                | dict(task._options.env),
                 "parts": code.parts,
                 "code": self._write(code),
                 "setting": {
                     "directory": os.getcwd(),
                     "path": list(map(os.fspath, sys.path)),
-                    "unset": sorted(before.keys() - now.keys()),
+                    "unset": sorted(map(os.fsdecode, before.keys() - now.keys())),
                 },
             }
             for inputs, stored in zip(prepared.calls, prepared.stored, strict=True):

@@ -47,6 +47,28 @@ pub fn fall_silent() -> io::Result<()> {
     Ok(rustix::stdio::dup2_stderr(&nowhere)?)
 }
 
+/// Forks a copy that is orphaned at once, and returns whether this is the copy. The process in between does
+/// nothing else, so it copies no page.
+///
+/// # Safety
+/// As for `fork`: the copy has none of the other threads.
+pub unsafe fn fork_orphan() -> io::Result<bool> {
+    // SAFETY: the caller vouches for the fork, and `waitpid` may be given no status.
+    unsafe {
+        match libc::fork() {
+            -1 => Err(io::Error::last_os_error()),
+            0 if libc::fork() == 0 => Ok(true),
+            0 => libc::_exit(0),
+            middle => {
+                while libc::waitpid(middle, std::ptr::null_mut(), 0) == -1
+                    && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted
+                {}
+                Ok(false)
+            }
+        }
+    }
+}
+
 /// Ends the process with status 0 and no destructor run. What C code has written is flushed.
 pub fn exit_now() -> ! {
     // SAFETY: a null stream stands for all streams, and `_exit` takes no pointer.

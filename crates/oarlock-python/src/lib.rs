@@ -38,6 +38,22 @@ mod _native {
         oarlock_types::size::parse(text).map_err(PyValueError::new_err)
     }
 
+    /// Like `os.fork`, but the copy is orphaned. Returns whether this is the copy.
+    #[pyfunction]
+    fn fork_orphan() -> std::io::Result<bool> {
+        // SAFETY: these are the calls that `os.fork` makes around a fork, and the GIL is held throughout.
+        unsafe {
+            pyo3::ffi::PyOS_BeforeFork();
+            let is_copy = oarlock_os::fork_orphan();
+            if matches!(is_copy, Ok(true)) {
+                pyo3::ffi::PyOS_AfterFork_Child()
+            } else {
+                pyo3::ffi::PyOS_AfterFork_Parent()
+            }
+            is_copy
+        }
+    }
+
     #[pyfunction]
     fn exit_now() {
         oarlock_os::exit_now()

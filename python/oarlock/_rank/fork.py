@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 
+from oarlock import _native
 from oarlock._rank.channel import Channel
 from oarlock._rank.shelf import Shelf
 
@@ -21,13 +22,10 @@ def quietly() -> int:
 
 def fork(channel: Channel, socket: int, shelf: Shelf) -> None:
     """Returns in the server and in the copy, which serves `socket` from then on."""
-    if middle := quietly():
+    # The agent inherits an orphan, and so sees its end whatever becomes of the server.
+    if not _native.fork_orphan():
         os.close(socket)
-        os.waitpid(middle, 0)
         return
-    # The copy is orphaned, so the agent inherits it and sees its end whatever becomes of the server.
-    if quietly():
-        os._exit(0)
     channel.move_to(socket)
     channel.send("forked", pid=os.getpid())
     _renew(shelf)

@@ -30,8 +30,11 @@ class Importer:
 
     def start(self, channel: Channel, reaches: dict[str, int] | None) -> None:
         """From here on the program runs. `reaches` is given if its imports are to be learned."""
-        self._rank = _Rank(self, channel, reaches)
-        self._retire_if_done()
+        if reaches is None and not self.shelf.parcels:
+            sys.meta_path.remove(self)
+        else:
+            self._rank = _Rank(self, channel, reaches)
+            self._retire_if_done()
 
     def _retire_if_done(self) -> None:
         if (

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import io
+import itertools
 import json
 import marshal
 import os
@@ -23,7 +24,7 @@ from oarlock._values.check import Checker, Mismatch
 from oarlock._values.contents import Contents
 from oarlock._values.storage import Json
 
-# Whatever the interpreter had before any job began is no dependency of a job.
+# What the interpreter has before any job begins is no dependency of a job.
 _ALWAYS_THERE = frozenset(name.partition(".")[0] for name in sys.modules) | sys.stdlib_module_names
 
 
@@ -107,7 +108,8 @@ class _Rank:
                     return
 
     def note_uses(self) -> None:
-        new = sys.modules.keys() - _ALWAYS_THERE - self.sources.packages
+        # From the end, since touching each name would copy the pages that hold the server's.
+        new = {*itertools.takewhile(__name__.__ne__, reversed(sys.modules))} - self.sources.packages
         libraries = {name for name in new if "." not in name and getattr(sys.modules[name], "__spec__", None)}
         self.product["libraries"] = sorted(
             (libraries | self.scope.libraries | set(self._header.libraries)) - _ALWAYS_THERE

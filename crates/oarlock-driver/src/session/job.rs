@@ -303,7 +303,6 @@ impl Life {
         if !reasons.is_empty() {
             self.record(Event::Missed { reasons });
         }
-        self.driver.agents.get_ready();
         if self.driver.store.is_remote() {
             let (store, owner, inputs) =
                 (self.driver.store.clone(), Owner(self.job.id.clone()), call.inputs.clone());

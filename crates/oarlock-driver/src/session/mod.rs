@@ -123,6 +123,9 @@ impl Driver {
         installation: Installation,
         own_output: Option<OwnedFd>,
     ) -> Result<Rc<Self>, Error> {
+        // It starts up while the caller is still looking at its first call.
+        let agents = Agents::new(installation, scratch, live.clone())?;
+        agents.get_ready();
         let store = crate::open_store(oarlock_store::locate(None)?, &live).await?;
         let is_recording = store.is_some();
         let stand_in = || {
@@ -142,7 +145,7 @@ impl Driver {
             caller,
             store,
             is_recording,
-            agents: Agents::new(installation, scratch, live.clone())?,
+            agents,
             live,
             machine: Machine::new()?,
             runs: watch::Sender::new(Vec::new()),
