@@ -83,12 +83,12 @@ def train(data: ol.Dir, hp: Hyperparameters) -> Trained:
     accuracies = []
     board = SummaryWriter(place.workdir / "tensorboard")
     for epoch in range(hp.epochs):
-        for batch in torch.randperm(samples)[place.rank :: place.world_size].split(hp.batch_size):
+        for batch in torch.split(torch.randperm(samples)[place.rank :: place.world_size], hp.batch_size):
             optimizer.zero_grad()
             torch.autograd.backward(nn.functional.cross_entropy(model(images[batch] / 255), labels[batch]))
             optimizer.step()
         with torch.no_grad():
-            batches = torch.arange(place.rank, len(test_labels), place.world_size).split(250)
+            batches = torch.split(torch.arange(place.rank, len(test_labels), place.world_size), 250)
             right = torch.stack(
                 [(net(test_images[each] / 255).argmax(1) == test_labels[each]).sum() for each in batches]
             ).sum()

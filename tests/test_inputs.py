@@ -144,6 +144,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("c.yaml", b"steps: 1\ntag:\n", "c.yaml:2: tag must be str"),
         ("c.yaml", b"steps: 1\n---\nsteps: 2\n", "c.yaml:3: a second document begins here"),
         ("c.yaml", b"steps: !!python/object/apply:os.getpid []\n", "c.yaml:1: the tag"),
+        ("c.yaml", b"steps:\xc2\xa01\ntag: a\n", "line 1 has a non-breaking space"),
         ("c.yaml", b"- 1\n", "c.yaml:1: the file must map"),
         ("c.yaml", LAUGHS.encode(), "aliases stand for more than 32 MiB"),
         ("c.json", b'{"steps": 1,\n}', "c.json:2: "),

@@ -60,12 +60,13 @@ class Runnable(Generic[P, R]):
     def resume(self, run: str) -> R:
         """Goes on with a run of this function, as `oarlock resume` does, and returns its result."""
         self._get_ready()
-        from oarlock import _runs
+        from oarlock import _calls
+        from oarlock._run import Manner
 
-        found = _runs.inspect(run)
+        found = _calls.inspect(run)
         if found["name"] != self._name:
             raise ValueError(f"run {found['run']} is one of {found['name']}, not of {self._name}")
-        return cast(R, _runs.resume(self, found, _runs.Manner()))
+        return cast(R, _calls.resume(self, found, Manner()))
 
     def _reduce(self, *settings: object) -> tuple[object, ...]:
         """One that its module exports travels by name, so that its globals are the module's own."""
@@ -92,9 +93,9 @@ class Task(Runnable[P, R]):
 
     def _start(self, args: Any, kwargs: Any, wait: bool) -> Any:
         self._get_ready()
-        from oarlock import _inputs, _runs
+        from oarlock import _calls, _inputs
 
-        return _runs.run_task(self, _inputs.bind(self, args, kwargs), wait)
+        return _calls.run_task(self, _inputs.bind(self, args, kwargs), wait)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return cast(R, self._start(args, kwargs, wait=True))
@@ -106,9 +107,9 @@ class Task(Runnable[P, R]):
     def map(self, items: Iterable[Any], /, *more: Iterable[Any], **shared: Any) -> list[R]:
         """Like the built-in `map`, with the jobs side by side. Every job gets the keyword arguments."""
         self._get_ready()
-        from oarlock import _runs
+        from oarlock import _calls
 
-        return _runs.run_map(self, (items, *more), shared)
+        return _calls.run_map(self, (items, *more), shared)
 
     def options(self, **options: Unpack[TaskOptions]) -> "Task[P, R]":
         """The same function with other options."""
@@ -134,9 +135,9 @@ class Workflow(Runnable[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         self._get_ready()
-        from oarlock import _inputs, _runs
+        from oarlock import _calls, _inputs
 
-        return cast(R, _runs.run_workflow(self, _inputs.bind(self, args, kwargs)))
+        return cast(R, _calls.run_workflow(self, _inputs.bind(self, args, kwargs)))
 
     def __reduce__(self) -> tuple[object, ...]:
         return self._reduce(self._name, self._experiment)

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any, TextIO
 
 from oarlock import _client
 from oarlock._errors import Cancelled, DryRunEnds, OarlockError, TaskFailed, Terminated
@@ -35,7 +35,7 @@ def main(command: str) -> int:
     except Terminated:
         return 128 + signal.SIGTERM
     except Exception as error:
-        from oarlock._runs import describe, users_traceback
+        from oarlock._run import describe, users_traceback
 
         if isinstance(error, WrongCall | TaskFailed | Cancelled) or (
             isinstance(error, OarlockError) and not error.__cause__
@@ -58,28 +58,29 @@ def main(command: str) -> int:
             out.flush()
 
 
-def _run(options: dict[str, Any], out: IO[str], began: list[str]) -> int:
+def _run(options: dict[str, Any], out: TextIO, began: list[str]) -> int:
     """`began` gets the run's id and name."""
     let_go = _detach(out, options["json"]) if options["detach"] else None
     _client.use(_client.driver())
-    from oarlock import _runs
+    from oarlock import _calls
     from oarlock._command import loading, output
+    from oarlock._run import Manner
 
     def on_begin(run: str) -> None:
         began[:] = run, target._name
         if let_go:
             let_go(run)
 
-    manner = _runs.Manner(
+    manner = Manner(
         no_cache=options.get("no_cache", False),
         dry_run=options.get("dry_run", False),
         is_command=True,
         on_begin=on_begin,
     )
     if options["command"] == "resume":
-        found = _runs.inspect(options["run"])
+        found = _calls.inspect(options["run"])
         target = loading.origin(found)
-        result = _runs.resume(target, found, manner)
+        result = _calls.resume(target, found, manner)
     else:
         from oarlock._command import flags
 
@@ -91,18 +92,18 @@ def _run(options: dict[str, Any], out: IO[str], began: list[str]) -> int:
             return SUCCESS
         inputs = flags.inputs(target, words, options["config"], options["late"])
         try:
-            result = _runs.start(target, inputs, manner)
+            result = _calls.start(target, inputs, manner)
         except DryRunEnds:
             print(output.plan(manner.plan, False, options["json"]), file=out)
             return SUCCESS
     if manner.dry_run:
         print(output.plan(manner.plan, True, options["json"]), file=out)
     elif result is not None and not (options["json"] or options["detach"]):
-        print(result, file=out)
+        print(str(result).encode(out.encoding, "backslashreplace").decode(out.encoding), file=out)
     return SUCCESS
 
 
-def _detach(out: IO[str], as_json: bool) -> Callable[[str], None]:
+def _detach(out: TextIO, as_json: bool) -> Callable[[str], None]:
     """Returns in a child. The parent stays until that has a run, or has failed to begin one."""
     hear, tell = os.pipe()
     if child := os.fork():

@@ -173,11 +173,9 @@ def _scalar(given: Given, text: str, hint: Any, path: str) -> object:
     try:
         return _SCALARS[origin](text)
     except (ValueError, KeyError, ArithmeticError):
-        advice = (
-            "; write numbers with a point and without commas"
-            if "," in text and origin in (int, float)
-            else ""
-        )
+        advice = "; write it as 2027-01-31" if origin in (datetime.date, datetime.datetime) else ""
+        if "," in text and origin in (int, float):
+            advice = "; write numbers with a point and without commas"
         raise _wrong(given, hint, path, advice) from None
 
 

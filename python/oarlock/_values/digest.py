@@ -6,6 +6,7 @@ files by their bytes, and functions by their instructions.
 
 import dataclasses
 import enum
+import marshal
 import os
 import pathlib
 import sys
@@ -114,6 +115,9 @@ class Digester:
     def _new(self, value: Any, is_data: bool) -> str:
         kind = type(value)
         if kind is list or kind is tuple:
+            if len(value) > _LONGEST_TEXT and set(map(type, value)) <= _BY_REPR | {int}:
+                # This version of the format does not depend on who else refers to an object.
+                return f"{kind.__name__}#{hash_of(marshal.dumps(value, 2))}"
             return self._join(kind.__name__, self._all(value, is_data))
         if kind is set or kind is frozenset:
             return self._join(kind.__name__, sorted(self._all(value, is_data)))

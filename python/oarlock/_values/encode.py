@@ -26,6 +26,7 @@ _DEEPEST = 32
 # How many items of containers that occur again are described again.
 _REPEATS = 100_000
 _SIMPLE = {str, bool, types.NoneType}
+_as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 class TooLarge(ValueError):
@@ -46,20 +47,20 @@ class Encoder:
         self._repeats = _REPEATS
         # The tree then only describes the value.
         self._needs_pickle = False
-        self._document: Json = {}
+        self._tree = b""
         self._pickle = b""
         self.has_handles = False
 
     def read(self, value: object) -> None:
         """Fails if the value cannot travel. Only its files have been stored then."""
-        self._document = {"tree": self._node(value, 0)}
+        text = _as_json(self._node(value, 0))
         try:
-            size = len(json.dumps(self._document, ensure_ascii=False).encode())
+            self._tree = text.encode()
         except UnicodeEncodeError:
-            size, self._needs_pickle = 0, True
+            self._tree, self._needs_pickle = text.encode(errors="replace"), True
         if self._needs_pickle or self._classes:
             self._pickle = self.pickle(value if self._needs_pickle else list(self._classes))
-        if size + len(self._pickle) > LARGEST:
+        if len(self._tree) + len(self._pickle) > LARGEST:
             raise TooLarge(
                 f"it takes more than {LARGEST >> 30} GiB besides its arrays; pass the data as arrays or a File"
             )
@@ -68,7 +69,7 @@ class Encoder:
         return pickling.dumps(value, lambda file: _Pickler(file, self))
 
     def write(self, digest: str) -> Json:
-        storage, document, blobs = self._contents.storage, self._document, list[Json]()
+        storage, document, blobs = self._contents.storage, Json(), list[Json]()
         if self._arrays:
             found = [array for _, array in self._arrays.values()]
             document["arrays"] = arrays.store(
@@ -83,7 +84,8 @@ class Encoder:
             document["pickle" if self._needs_pickle else "classes"] = stored
         if blobs:
             document["blobs"] = blobs
-        text = json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+        rest = f",{_as_json(document)[1:]}" if document else "}"
+        text = b'{"tree":' + self._tree + rest.encode(errors="replace")
         where = {"blob": storage.put([text])} if len(text) > _INLINE_DOCUMENT else {"text": text.decode()}
         return {"digest": digest, "document": where}
 

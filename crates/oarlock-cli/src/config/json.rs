@@ -29,7 +29,10 @@ fn problem(error: &serde_json::Error, first_line: usize) -> Problem {
 }
 
 pub(super) fn parse(text: &str) -> Result<Node, Problem> {
-    node(serde_json::from_str(text).map_err(|error| problem(&error, 1))?, text, &Lines::new(text), 0)
+    let advise = |(line, what)| {
+        (line, format!("{what} (JSON has no comments, no NaN and no comma after a last item)"))
+    };
+    node(serde_json::from_str(text).map_err(|error| advise(problem(&error, 1)))?, text, &Lines::new(text), 0)
 }
 
 fn node(raw: &RawValue, text: &str, lines: &Lines, depth: usize) -> Result<Node, Problem> {

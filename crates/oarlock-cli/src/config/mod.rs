@@ -88,7 +88,12 @@ pub fn read(path: &Path) -> Result<Node, String> {
                 return Err(format!("{} must end in .yaml, .yml, .toml or .json", path.display()));
             }
         };
-    parsed.map_err(|(line, problem)| format!("{}:{line}: {problem}", path.display()))
+    parsed.map_err(|(line, problem)| {
+        let unseen = text.lines().take(line).position(|line| line.contains('\u{a0}'));
+        let note =
+            unseen.map(|index| format!("; line {} has a non-breaking space", index + 1)).unwrap_or_default();
+        format!("{}:{line}: {problem}{note}", path.display())
+    })
 }
 
 /// A flag's value that is a list or a mapping, such as `[1, 2]`.

@@ -1,5 +1,6 @@
 //! The driver of one Python process: runs its workflows and tasks, and outlives it while they go on.
 
+mod handles;
 mod job;
 mod machine;
 mod own_output;

@@ -83,7 +83,9 @@ impl Blobs {
 
     /// `file` holds the blob, which is pinned.
     pub(crate) fn adopt(&self, file: NamedTempFile, blob: &Blob) -> io::Result<()> {
-        file.as_file().set_permissions(Permissions::from_mode(0o444))?;
+        file.as_file().set_permissions(Permissions::from_mode(
+            file.as_file().metadata()?.permissions().mode() & 0o444,
+        ))?;
         self.directory.commit(file, &key(&blob.hash))?;
         self.known().sound.insert(blob.hash.clone());
         Ok(())

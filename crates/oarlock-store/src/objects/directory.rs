@@ -1,5 +1,7 @@
+use std::fs::Permissions;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -34,7 +36,9 @@ impl Directory {
     /// A file to fill and then `commit`.
     pub(crate) fn begin(&self) -> io::Result<NamedTempFile> {
         let dir = self.0.join(Self::UNFINISHED);
-        in_parent(&dir.join("file"), || NamedTempFile::new_in(&dir))
+        in_parent(&dir.join("file"), || {
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&dir)
+        })
     }
 
     pub(crate) fn commit(&self, file: NamedTempFile, key: &str) -> io::Result<()> {

@@ -1,0 +1,260 @@
+//! One job, from its call to its end.
+
+mod execute;
+mod prepare;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use oarlock_os::off_loop;
+use oarlock_store::Status;
+use oarlock_types::{
+    Event, Failure, FailureKind, FailureReport, Holding, Outcome, Parts, Value, short_job_id,
+};
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+
+use super::Driver;
+use super::machine::{Fitted, Share};
+use super::protocol::{Arguments, Definition, Ending, Scope};
+use super::run::RunState;
+use super::scheduler::Ticket;
+use crate::Error;
+use crate::display::Shown;
+use crate::supervisor::Interrupt;
+
+/// Beyond this many jobs of one task, only failures get a line of their own.
+const MOST_ANNOUNCED: u64 = 10;
+
+/// What the jobs of one submission share.
+pub(super) struct Submission {
+    pub(super) scope: Scope,
+    pub(super) task: Definition,
+    pub(super) fitted: Fitted,
+}
+
+pub(super) struct JobState {
+    pub(super) id: String,
+    pub(super) task: String,
+    pub(super) parent: Option<String>,
+    pub(super) depth: u32,
+    pub(super) after: Vec<String>,
+    pub(super) ticket: Ticket,
+    pub(super) urgency: Cell<u32>,
+    pub(super) status: Cell<Status>,
+    pub(super) interrupts: mpsc::UnboundedSender<Interrupt>,
+    pub(super) ending: watch::Sender<Option<Rc<Ending>>>,
+    /// Somebody has seen how it ended.
+    pub(super) observed: Cell<bool>,
+    pub(super) shown: RefCell<Vec<Shown>>,
+}
+
+impl JobState {
+    pub(super) async fn ended(&self) -> Rc<Ending> {
+        let ending =
+            self.ending.subscribe().wait_for(Option::is_some).await.ok().and_then(|ending| ending.clone());
+        ending.unwrap_or_default()
+    }
+}
+
+struct Life {
+    driver: Rc<Driver>,
+    run: Rc<RunState>,
+    job: Rc<JobState>,
+    submission: Rc<Submission>,
+    /// How many jobs of its task the run had before it.
+    number: u64,
+    submitted: Instant,
+    /// Its place among the run's recorded calls, once it is one.
+    recorded: Cell<Option<u64>>,
+    reused: Cell<bool>,
+}
+
+/// All that is known of a job that has to run.
+struct Ready<'a> {
+    parts: Parts,
+    key: String,
+    results: Vec<Option<Value>>,
+    first_attempt: u32,
+    holding: Holding,
+    _share: Share<'a>,
+}
+
+pub(super) fn submit(driver: &Rc<Driver>, run: &Rc<RunState>, submission: &Rc<Submission>, call: Arguments) {
+    let (interrupts, mut inbox) = mpsc::unbounded_channel();
+    let job = Rc::new(JobState {
+        id: call.job.clone(),
+        task: submission.task.name.clone(),
+        parent: submission.scope.parent.clone(),
+        depth: submission.scope.depth,
+        after: call.after.clone(),
+        ticket: driver.machine.ticket(),
+        urgency: Cell::new(0),
+        status: Cell::new(Status::Pending),
+        interrupts,
+        ending: watch::Sender::new(None),
+        observed: Cell::new(false),
+        shown: RefCell::default(),
+    });
+    let number = run.add(&job);
+    let (driver, run, submission) = (driver.clone(), run.clone(), submission.clone());
+    let life = Life {
+        driver,
+        run,
+        job,
+        submission,
+        number,
+        submitted: Instant::now(),
+        recorded: Cell::new(None),
+        reused: Cell::new(false),
+    };
+    // The workflow's own calls belong to this driver alone. Those of a task may reach several.
+    if life.job.parent.is_none() {
+        life.record_call(&call);
+    }
+    tokio::task::spawn_local(async move {
+        let ending = life.live(&call, &mut inbox).await.unwrap_or_else(|error| {
+            let failure = Failure::new(FailureKind::Startup, error.to_string());
+            Ending {
+                refusal: Some(error.to_string()),
+                ..life.end(Outcome::Failed { attempt: None, failure })
+            }
+        });
+        life.announce(&ending);
+        life.set_status(ending.status);
+        life.job.ending.send_replace(Some(Rc::new(ending)));
+        life.run.job_ended();
+    });
+}
+
+impl Life {
+    fn record(&self, event: Event) {
+        if self.recorded.get().is_some() {
+            self.run.record(Some(&self.job.id), event);
+        }
+    }
+
+    fn record_call(&self, call: &Arguments) {
+        self.recorded.set(Some(self.run.count_call()));
+        self.record(Event::Called {
+            task: self.job.task.clone(),
+            retries: self.submission.task.retries,
+            parent: self.job.parent.clone(),
+            inputs: Some(call.inputs.clone()),
+            after: call.after.clone(),
+        });
+    }
+
+    fn blank(&self) -> Ending {
+        Ending { job: self.job.id.clone(), task: self.job.task.clone(), ..Ending::default() }
+    }
+
+    fn ending(&self, outcome: &Outcome, first_attempt: u32) -> Ending {
+        let mut ending = self.blank().with(outcome);
+        if let Outcome::Failed { attempt, failure } = outcome {
+            let (task, retries) = (&self.job.task, first_attempt + self.submission.task.retries);
+            let job = self.driver.is_recording.then_some(self.job.id.as_str());
+            ending.report = Some(
+                FailureReport {
+                    task,
+                    failure,
+                    attempt: *attempt,
+                    retries,
+                    job,
+                    resumable: self.run.is_resumable,
+                }
+                .to_string(),
+            );
+        }
+        ending
+    }
+
+    /// For an outcome that no agent has recorded.
+    fn end(&self, outcome: Outcome) -> Ending {
+        let ending = self.ending(&outcome, 0);
+        self.record(Event::Ended { outcome });
+        ending
+    }
+
+    fn set_status(&self, status: Status) {
+        self.run.table.borrow_mut().change(
+            &self.job.task,
+            self.job.status.replace(status),
+            status,
+            self.reused.get(),
+        );
+    }
+
+    fn name(&self) -> String {
+        if self.number == 0 {
+            self.job.task.clone()
+        } else {
+            format!("{} #{}", self.job.task, self.number + 1)
+        }
+    }
+
+    /// A terminal has the table for this.
+    fn tell(&self, news: &str) {
+        if self.run.has_many_jobs() && !self.driver.live.can_redraw.get() && self.number < MOST_ANNOUNCED {
+            self.driver.live.say(format!("{} {news}", self.name()));
+        }
+    }
+
+    fn announce(&self, ending: &Ending) {
+        match (&ending.failure, ending.status) {
+            _ if self.run.is_dry() => {}
+            (Some(failure), _)
+                if ending.job == self.job.id && (self.run.has_many_jobs() || self.job.parent.is_some()) =>
+            {
+                self.driver.live.say(format!(
+                    "{} failed: {} (job {})",
+                    self.name(),
+                    failure.message,
+                    short_job_id(&self.job.id)
+                ));
+            }
+            (_, Status::Cancelled) => self.tell("was cancelled"),
+            _ => {}
+        }
+    }
+
+    async fn live(
+        &self,
+        call: &Arguments,
+        inbox: &mut mpsc::UnboundedReceiver<Interrupt>,
+    ) -> Result<Ending, Error> {
+        let run = &self.run.watcher.run;
+        if self.job.parent.is_some() {
+            let (theirs, generation, job) = (run.clone(), self.run.generation, self.job.id.clone());
+            match off_loop(move || theirs.claim_job(generation, &job)).await? {
+                None => self.record_call(call),
+                Some(holder) => return self.follow_other_driver(holder).await,
+            }
+        }
+        let prepared = tokio::select! {
+            biased;
+            Some(_) = inbox.recv() => Err(self.end(Outcome::CANCELLED)),
+            prepared = self.prepare(call) => prepared?,
+        };
+        match prepared {
+            Ok(ready) => self.execute(call, ready, inbox).await,
+            Err(ending) => Ok(ending),
+        }
+    }
+
+    async fn follow_other_driver(&self, holder: oarlock_types::ProcessId) -> Result<Ending, Error> {
+        self.job.observed.set(true);
+        let mut was_dead = false;
+        let ending = self.run.watcher.until(Instant::now(), |snapshot| {
+            let job = snapshot
+                .job(&self.job.id)
+                .filter(|job| job.takes.iter().any(|take| take.generation >= self.run.generation));
+            match job {
+                Some(job) => job.status.has_ended().then(|| Ending::of(job)),
+                None => std::mem::replace(&mut was_dead, oarlock_os::is_alive(&holder) == Some(false))
+                    .then(|| self.blank().with(&Outcome::CANCELLED)),
+            }
+        });
+        Ok(self.driver.retrieve(ending.await?).await)
+    }
+}

@@ -1,0 +1,156 @@
+//! One generation of a run, from its beginning to its conclusion.
+
+mod begin;
+mod end;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use oarlock_store::{Journal, Run, Status};
+use oarlock_types::{Conclusion, Event, Signal};
+use serde::Serialize;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::job::JobState;
+use super::protocol::{Ending, Kind};
+use super::watcher::Watcher;
+use crate::display::Table;
+use crate::supervisor::Interrupt;
+
+/// What the caller is told when its run has ended.
+#[derive(Clone, Serialize)]
+pub(super) struct Closing {
+    status: Status,
+    /// A failure that nobody looked at.
+    unobserved: Option<Ending>,
+    /// Of a dry run.
+    plan: Vec<serde_json::Value>,
+}
+
+pub(super) struct RunState {
+    pub(super) watcher: Watcher,
+    pub(super) generation: u32,
+    pub(super) kind: Kind,
+    /// When this generation began, unless it is the first.
+    pub(super) resumed: Option<Instant>,
+    pub(super) is_resumable: bool,
+    pub(super) jobs: RefCell<HashMap<String, Rc<JobState>>>,
+    pub(super) table: RefCell<Table>,
+    /// Set once the whole run is being stopped.
+    pub(super) stopping: Cell<Option<Interrupt>>,
+    pub(super) closed: watch::Sender<Option<Closing>>,
+    /// `None` in a dry run.
+    journal: Option<Journal>,
+    plan: RefCell<Vec<serde_json::Value>>,
+    unfinished: watch::Sender<usize>,
+    /// How many calls have been recorded, and how many of them are known to be in the store.
+    calls: Cell<(u64, u64)>,
+    is_ending: Cell<bool>,
+    is_concluded: Cell<bool>,
+    name: String,
+    began: Instant,
+}
+
+impl RunState {
+    pub(super) fn new(run: Run, generation: u32, kind: Kind, dry_run: bool) -> Self {
+        Self {
+            journal: (!dry_run).then(|| Journal::open(&run, generation)),
+            watcher: Watcher::new(run),
+            generation,
+            kind,
+            resumed: (generation > 0).then(Instant::now),
+            is_resumable: false,
+            jobs: RefCell::default(),
+            table: RefCell::default(),
+            stopping: Cell::new(None),
+            closed: watch::Sender::new(None),
+            plan: RefCell::default(),
+            unfinished: watch::Sender::new(0),
+            calls: Cell::default(),
+            is_ending: Cell::new(false),
+            is_concluded: Cell::new(false),
+            name: String::new(),
+            began: Instant::now(),
+        }
+    }
+
+    pub(super) fn id(&self) -> &str {
+        &self.watcher.run.id.id
+    }
+
+    pub(super) fn is_dry(&self) -> bool {
+        self.journal.is_none()
+    }
+
+    pub(super) fn has_many_jobs(&self) -> bool {
+        self.kind == Kind::Workflow && !self.is_dry()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        *self.unfinished.borrow() == 0
+    }
+
+    pub(super) fn record(&self, job: Option<&str>, event: Event) {
+        if let Some(journal) = &self.journal {
+            journal.record(job, event);
+        }
+    }
+
+    pub(super) fn plan(&self, job: serde_json::Value) {
+        self.plan.borrow_mut().push(job);
+    }
+
+    /// Returns how many jobs of its task came before.
+    pub(super) fn add(&self, job: &Rc<JobState>) -> u64 {
+        self.jobs.borrow_mut().insert(job.id.clone(), job.clone());
+        self.unfinished.send_modify(|count| *count += 1);
+        self.stopping.get().inspect(|interrupt| _ = job.interrupts.send(*interrupt));
+        self.table.borrow_mut().add(&job.task)
+    }
+
+    pub(super) fn job_ended(&self) {
+        self.unfinished.send_modify(|count| *count -= 1);
+    }
+
+    pub(super) fn count_call(&self) -> u64 {
+        self.calls.update(|(recorded, stored)| (recorded + 1, stored));
+        self.calls.get().0
+    }
+
+    /// A job that runs before its call is in the store would be unknown to a resume.
+    pub(super) async fn calls_stored(&self, count: u64) {
+        let (recorded, stored) = self.calls.get();
+        if let Some(journal) = self.journal.as_ref().filter(|_| stored < count) {
+            journal.stored().await.ok();
+            self.calls.update(|(now, stored)| (now, stored.max(recorded)));
+        }
+    }
+
+    /// For work that other drivers, or none, are in charge of.
+    pub(super) fn cancel_in_store(&self, generation: u32, job: &str) {
+        let (run, job) = (self.watcher.run.clone(), job.to_owned());
+        if !self.is_dry() {
+            tokio::task::spawn_blocking(move || run.cancel(generation, &job));
+        }
+    }
+
+    pub(super) fn stop(&self, interrupt: Interrupt) {
+        self.stopping.set(Some(interrupt));
+        self.jobs.borrow().values().for_each(|job| _ = job.interrupts.send(interrupt));
+    }
+
+    /// The workflow has gone, so its jobs that have not begun will not be asked for.
+    fn drop_queued_jobs(&self) {
+        let jobs = self.jobs.borrow();
+        let queued = jobs.values().filter(|job| job.parent.is_none() && job.status.get() == Status::Pending);
+        queued.for_each(|job| _ = job.interrupts.send(Interrupt::Signal(Signal::TERM)));
+    }
+
+    fn conclude(&self, conclusion: Conclusion) {
+        if !self.is_concluded.replace(true) {
+            self.record(None, Event::Finished(conclusion));
+        }
+    }
+}
