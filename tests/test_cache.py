@@ -137,6 +137,11 @@ def test_a_librarys_version_and_the_kind_of_device_count(counting):
         ("import zoo", "return zoo.by_name('Net')().size"),
         ("import zoo", "return zoo.REGISTRY['made']()"),
         ("import zoo", "return zoo.Base.__subclasses__()[0]().size"),
+        ("import zoo, builder", "return builder.build(zoo, 'Net').size"),
+        (
+            "import multiprocessing, builder",
+            "return multiprocessing.get_context('fork').Pool(1).apply(builder.load, ['zoo'])",
+        ),
         ("from star import *", "return Net().size"),
         ("import zoo; net = zoo.Net()", "return net.size"),
         ("import zoo, functools; make = functools.partial(zoo.Net)", "return make().size"),
@@ -162,6 +167,11 @@ def test_code_that_is_reached_indirectly_counts(project, top, body):
             return globals()[name]
     """
     project.write("zoo.py", zoo if "REGISTRY" in body else zoo.replace("@register", ""))
+    project.write(
+        "builder.py",
+        "def build(m, name): return m.__dict__[name]()\ndef load(name): return __import__(name).Net.size",
+    )
+    project.write("own-1.0.dist-info/RECORD", "unrelated.py,,\n")
     project.write("star.py", "from zoo import *")
     project.flow(f"{top}\n@ol.task(cache=True)\ndef size():\n    {body}\n")
     assert [project.result("size")["jobs"][0]["cached"] for _ in range(2)] == [False, True]
@@ -180,6 +190,109 @@ def test_constants_that_a_module_computes_count(project):
     for rate, mode in ("1", "a"), ("2", "a"), ("2", "b"):
         project.write("rate.txt", rate)
         assert project.result("read", env={"MODE": mode})["result"] == rate + mode
+
+
+@pytest.mark.parametrize(
+    ("module", "use"),
+    [
+        ("RATE = json.load(open('rate.json'))", "RATE"),
+        ("class Config:\n    class Train:\n        _rate = int(os.environ['RATE'])", "Config.Train._rate"),
+        ("class Config(typing.NamedTuple):\n    rate: int = int(os.getenv('RATE'))", "Config().rate"),
+        (
+            "def by(k): return lambda f: lambda: k\n@by(int(os.environ.get('RATE')))\ndef rate(): pass",
+            "rate()",
+        ),
+        ("RATE = len(os.listdir('shards'))", "RATE"),
+    ],
+)
+def test_what_a_module_reads_as_a_rank_imports_it_counts(project, module, use):
+    project.write("settings.py", f"import json, os, typing\nOTHER = os.environ['OTHER']\n{module}")
+    project.flow(f"@ol.task(cache=True)\ndef read():\n    import settings\n    return settings.{use}")
+    for other, rate, is_cached in ("a", 1, False), ("b", 1, True), ("b", 2, False):
+        project.write("rate.json", str(rate)), project.write(f"shards/{rate}", "")
+        run = project.result("read", env={"RATE": str(rate), "OTHER": other})
+        assert (run["result"], run["jobs"][0]["cached"]) == (rate, is_cached)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("config.LR = 1.0", "LR"),
+        ("config.CFG.depth = 9", "CFG"),
+        ("open('file.json', 'w').write('[2]')", "LOADED"),
+    ],
+)
+def test_a_constant_that_the_ranks_would_not_get_is_an_error(project, change, name):
+    config = """
+        import dataclasses, json, os
+        @dataclasses.dataclass
+        class Config:
+            depth: int = 1
+        LR, SEEN, REGISTRY = 0.1, {}, {"len": len}
+        CFG = Config()
+        LOADED = json.load(open("file.json"))
+        RANK = os.environ.get("RANK")
+    """
+    project.write("config.py", config), project.write("file.json", "[1]")
+    project.flow(
+        f"""
+        import config
+        @ol.task(gang=ol.Torch(), cache=True)
+        def train(n):
+            probe.ran("train")
+            return config.LR, config.CFG.depth, config.LOADED, config.RANK, len(config.SEEN), len(config.REGISTRY)
+        @ol.workflow
+        def main():
+            config.SEEN["x"] = config.REGISTRY["max"] = max
+            assert train(0) == (0.1, 1, [1], "0", 0, 1)
+            {change}
+            train(0)
+        """
+    )
+    assert f"config.{name} has another value in the caller" in project.result("main", status=1)["error"]
+    assert project.ran() == ["train"]
+
+
+def test_a_file_that_a_task_passes_on_counts_for_that_task(project):
+    project.flow(
+        "read = ol.task(lambda file: file.read_text())\nparent = ol.task(lambda: read(ol.File('data.txt')), cache=True)"
+    )
+    for text, is_cached in ("a", False), ("a", True), ("b", False):
+        project.write("data.txt", text)
+        run = project.result("parent")
+        assert (run["result"], run["jobs"][0]["cached"]) == (text, is_cached)
+
+
+@pytest.mark.frameworks
+def test_ordinary_classes_of_the_script_do_not_miss(project):
+    project.flow(
+        """
+        import argparse, attrs, collections, functools, pydantic
+        T = typing.TypeVar("T")
+        class Checked(pydantic.BaseModel):
+            rate: float = 1
+            @pydantic.field_validator("rate")
+            @classmethod
+            def positive(cls, rate):
+                return abs(rate)
+        @attrs.frozen
+        class Frozen:
+            x: int = 1
+        class Link(typing.Generic[T]):
+            def __init__(self, next: T):
+                self.next = next
+            @functools.cached_property
+            def lazy(self):
+                return 1
+        words = {"alpha", "beta", "gamma", "delta"}
+        chain = functools.reduce(lambda link, _: Link(link), range(200), None)
+        values = Checked(), Frozen(), chain, collections.Counter(words), argparse.Namespace(**dict.fromkeys(words))
+        look = ol.task(lambda value: 1, cache=True)
+        main = ol.workflow(lambda: look.map(values))
+        """
+    )
+    project.result("main")
+    assert [job["miss"] for job in project.result("main")["jobs"]] == [[]] * 5
 
 
 def test_equal_values_have_one_key_whatever_the_hash_seed_and_others_do_not(project):
@@ -284,3 +397,12 @@ def test_failures_and_handles_are_not_cached(project):
     project.flow(textwrap.dedent(body))
     project.result("main"), project.result("main")
     assert project.ran() == ["bad", "bad", "starter", "starter"]
+
+
+def test_a_result_is_not_cached_if_its_uncopied_input_changed_after_the_call(project):
+    project.write("big.txt", "one")
+    project.flow(
+        """read = ol.task(lambda file: open(file, "a").write("more"), cache=True, name="read")\nread(ol.File("big.txt", copy=False))"""
+    )
+    assert "big.txt has changed since the call" in project.run("python", "flow.py").err
+    assert project.store.sizes("cache") == {}

@@ -1,7 +1,7 @@
 """Runs that outlive their driver, and `resume`."""
 
+import contextlib
 import json
-import os
 import random
 import signal
 
@@ -42,12 +42,12 @@ STEPS = """
 def kill(run, whom):
     caller = psutil.Process(run.pid)
     below = caller.children(recursive=True)
-    driver = [each for each in below if each.name() == "oarlock-driver"]
+    driver = caller.children()
     victims = {"caller": [caller], "driver": driver, "both": [*driver, caller], "all": [caller, *below]}[whom]
     for number in signal.SIGSTOP, signal.SIGKILL:
         for victim in victims:
-            if not is_gone(victim.pid):
-                os.kill(victim.pid, number)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.send_signal(number)
     run.process.wait()
     until(lambda: all(is_gone(victim.pid) for victim in victims), "the victims to die")
 
@@ -231,3 +231,14 @@ def test_lone_calls_maps_and_nameless_workflows_can_be_resumed(project):
     assert f"local.resume('{nameless}')" in project.oarlock("resume", nameless, status=2).err
     assert project.run("python", "flow.py", f"local.resume('{nameless}')").out == "3\n"
     assert project.ran() == ["2"] * 3
+
+
+def test_stored_inputs_take_the_fields_that_their_class_has_today(project):
+    project.flow(STEPS.replace("x + 3", "x / 0"))
+    project.write("go", "")
+    project.run("python", "flow.py", status=1)
+    edit(project, "x / 0", "x + 3"), edit(project, "start.value + 1", "start.value + start.step")
+    edit(project, "    value: int", "    value: int\n    step: int"), edit(project, " = Start(0)", "")
+    assert "lacks the field step" in project.oarlock("resume", "last", status=2).err
+    edit(project, "step: int", "step: int = 1"), project.forget_notes()
+    assert (resume(project)["result"], project.ran()) == (53, ["first", "third"])

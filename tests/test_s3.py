@@ -83,12 +83,19 @@ def test_a_store_that_cannot_be_used_is_one_clear_line(project, env, message):
 
 
 def test_urls_are_inputs_whatever_the_store(project):
-    for key, text in ("in/a b.txt", "one"), ("in/sub/c.txt", "two"), ("in/sub/", ""):
+    for key, text in (
+        ("in/a b.txt", "one"),
+        ("in/sub/c.txt", "two"),
+        ("in/sub/", ""),
+        ("in/empty/", ""),
+        ("in/none.txt", ""),
+    ):
         project.store.write(key, text.encode())
     project.flow(
         """
         @ol.task(cache=True)
         def read(file: ol.File, folder: ol.Dir):
+            assert (folder / "empty").is_dir() and (folder / "none.txt").is_file()
             return file.name, file.read_text(), (folder / "sub/c.txt").read_text(), str(file).startswith("s3://")
         @ol.workflow
         def main(url: str):

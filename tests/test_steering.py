@@ -106,6 +106,11 @@ def test_a_dry_run_says_what_would_run_and_leaves_nothing(project):
         "would run flow.py on 1 node of 3 ranks"
         in project.launch("--dry-run", "--nproc-per-node=3", "flow.py").out
     )
+    project.flow(
+        "@ol.workflow\ndef main():\n    job = ol.task(print).submit()\n    while job.status == 'pending': pass",
+        "poll.py",
+    )
+    assert "print would run" in project.oarlock("run", "--dry-run", "poll.py").out
     assert (project.ran(), len(project.runs())) == (["make"], 1)
 
 

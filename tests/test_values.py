@@ -241,6 +241,7 @@ def test_a_wrong_value_is_named_before_anything_starts(project, hint, value, mes
     ("call", "message"),
     [
         ("wrong()", "wrong(): its result[1] must be int, and is None"),
+        ("ol.task(lambda: ol.Dir(ol.context().workdir, copy=False))()", "is in the job's workdir"),
         ("needs.submit(anything.submit())", "needs(): x must be int, and is the str 'text'"),
         ("needs.submit(wrong.submit())", "needs(): x must be int, and is a job that returns list[int]"),
     ],
@@ -290,3 +291,39 @@ def test_decorated_functions_and_odd_signatures_are_called_as_written(project):
         project.run("python", "flow.py").out
         == "(1, ('p', 'q'), True, None, {'a': 2, 'self': 3}, 102334155) 40\n"
     )
+
+
+def test_a_task_and_the_functions_that_it_is_given_share_the_scripts_globals(project):
+    project.flow(
+        """
+        SCALE = 1
+        class Model:
+            def scaled(self):
+                return SCALE
+        def small():
+            return -SCALE
+        @ol.task
+        def train(model, callback, name):
+            global SCALE
+            SCALE = 5
+            return model.scaled(), callback(), globals()[name](), lambda: SCALE
+        *values, theirs = train(Model(), lambda: SCALE, "small")
+        print(values, theirs(), SCALE)
+        """
+    )
+    assert project.run("python", "flow.py").out == "[5, 5, -5] 5 1\n"
+
+
+def test_a_returned_path_follows_from_its_content_until_it_is_written_to(project):
+    project.flow(
+        """
+        @ol.task
+        def make() -> ol.Dir:
+            (ol.context().workdir / "a.txt").write_text("a")
+            return ol.Dir(ol.context().workdir)
+        first, second = make(), make()
+        (second / "mine.txt").write_text("mine")
+        print(first == second, os.listdir(make()), (first / "mine.txt").read_text())
+        """
+    )
+    assert project.run("python", "flow.py").out == "True ['a.txt'] mine\n"

@@ -62,6 +62,49 @@ def test_python_and_oarlock_run_behave_alike(project):
     assert "\x1b" not in plain.err
 
 
+def test_nested_workflows_take_and_give_results_also_from_threads(project):
+    project.flow(
+        """
+        import collections, concurrent.futures
+        square = ol.task(lambda x: x * x)
+        @ol.workflow
+        def inner(x: int) -> dict[str, list[int]]:
+            assert x in (4, 9)
+            found = collections.defaultdict(list)
+            found["squares"].append(square.submit(x))
+            return found
+        @ol.workflow
+        def main():
+            both = concurrent.futures.ThreadPoolExecutor().map(inner, [square.submit(2), square.submit(3)])
+            return sum(found["squares"][0] for found in both)
+        """
+    )
+    run = project.result("main")
+    assert (run["result"], len(run["jobs"]), len(project.runs())) == (97, 4, 1)
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [("raise ValueError('a bug')", "ValueError: a bug"), ("sys.exit('too low')", "exited: too low")],
+)
+def test_a_workflows_own_failure_is_told_at_once_and_outlasts_an_interrupt(project, how, words):
+    project.flow(
+        f"""
+        slow = ol.task(lambda: probe.note("up") or probe.wait_for("never"))
+        @ol.workflow
+        def main():
+            slow.submit()
+            probe.wait_for_notes("up", 1)
+            {how}
+        """
+    )
+    run = project.start("oarlock", "run", "flow.py", "main")
+    until(lambda: words in run.err and "waiting for 1 running job" in run.err, lambda: run.err)
+    run.process.terminate()
+    run.finish(143)
+    assert (project.show()["status"], words in project.show()["error"]) == ("failed", True)
+
+
 def test_map_keeps_order_zips_and_raises_the_first_failure_after_all_have_run(project):
     project.flow(
         """

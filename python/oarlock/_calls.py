@@ -1,10 +1,10 @@
 """Calls of workflows and tasks: each joins the run that it is made in, or starts one."""
 
 import copy
-import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any
+import operator
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, cast
 
 from oarlock import _client, _inputs, _scope
 from oarlock._inputs import Inputs
@@ -12,55 +12,71 @@ from oarlock._job import Job, results
 from oarlock._run import Manner, Run
 from oarlock._scope import MOST_JOBS
 from oarlock._task import Runnable, Task, Workflow
+from oarlock._values import hints
 from oarlock._values.check import Checker, Mismatch
 from oarlock._values.contents import Contents
 from oarlock._values.decode import decode
 from oarlock._values.storage import Json, Storage
 
+_DEEPEST = 32
 
-def _resolved(value: Any, handles: set[int], depth: int = 0) -> Any:
-    """With each `Job` in it replaced by its result. What holds none stays the very same object."""
+
+def _resolved(value: Any, handles: Collection[int], within: tuple[int, ...] = ()) -> Any:
+    """With each `Job` in its containers and records replaced by its result. What holds none stays the same object."""
     if isinstance(value, Job):
         return value if id(value) in handles else value.result()
-    is_record = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
-    if depth > 32 or not (is_record or type(value) in (dict, list) or isinstance(value, tuple)):
+    is_container = isinstance(value, dict | list | tuple | set | frozenset)
+    names = () if is_container else hints.fields(cast(Any, type(value))) or ()
+    if id(value) in within or len(within) > _DEEPEST or not (is_container or names):
         return value
-    named = vars(value) if is_record else value
-    before = list(named.values() if isinstance(named, dict) else named)
+    before = list(
+        value.values()
+        if isinstance(value, dict)
+        else value
+        if is_container
+        else (getattr(value, name, None) for name in names)
+    )
     if set(map(type, before)) <= {int, float, str, bool}:
         return value
-    after = [_resolved(item, handles, depth + 1) for item in before]
+    after = [_resolved(item, handles, (*within, id(value))) for item in before]
     if all(a is b for a, b in zip(before, after, strict=True)):
         return value
-    if is_record:
-        value = copy.copy(value)
-        vars(value).update(zip(named, after, strict=True))
-        return value
+    if isinstance(value, tuple | set | frozenset):
+        return tuple.__new__(type(value), after) if isinstance(value, tuple) else type(value)(after)
+    resolved = copy.copy(value)
+    put: Any = operator.setitem if is_container else object.__setattr__
+    for key, item in zip(
+        value if isinstance(value, dict) else names or range(len(after)), after, strict=True
+    ):
+        put(resolved, key, item)
+    return resolved
+
+
+def _with_results(workflow: Workflow[..., object], inputs: Inputs) -> Inputs:
+    values = _resolved(inputs.values, inputs.handles)
     return (
-        dict(zip(named, after, strict=True))
-        if isinstance(named, dict)
-        else after
-        if type(value) is list
-        else tuple.__new__(type(value), after)
+        inputs
+        if values is inputs.values
+        else _inputs.bind(workflow, *Inputs(values, inputs.positional).arguments())
     )
 
 
-def _call_workflow(workflow: Workflow[..., object], inputs: Inputs, resolve: bool) -> object:
+def _call_workflow(workflow: Workflow[..., object], inputs: Inputs) -> object:
     args, kwargs = inputs.arguments()
     result, hint = workflow.fn(*args, **kwargs), workflow._hints.get("return", Any)
     try:
         (checker := Checker(takes_jobs=True)).check(result, hint, "its result")
-        if resolve:
-            result = _resolved(result, checker.handles)
-            Checker().check(result, hint, "its result")
+        result = _resolved(result, checker.handles)
+        Checker().check(result, hint, "its result")
     except Mismatch as mismatch:
         raise TypeError(f"{workflow._name}(): {mismatch}") from None
     return result
 
 
 def run_workflow(workflow: Workflow[..., object], inputs: Inputs, manner: Manner | None = None) -> object:
-    if manner is None and _scope.current(in_any_thread=False):
-        return _call_workflow(workflow, inputs, resolve=False)
+    inputs = _with_results(workflow, inputs)
+    if manner is None and _scope.current(is_workflow=True):
+        return _call_workflow(workflow, inputs)
     run = Run(workflow, "workflow", manner or Manner())
     scope = run.scope
     # The run's source is what is there now, however late its first call comes.
@@ -70,7 +86,7 @@ def run_workflow(workflow: Workflow[..., object], inputs: Inputs, manner: Manner
         token = _scope.of_thread.set(scope)
         _scope.of_workflows.append(scope)
         try:
-            result = _call_workflow(workflow, inputs, resolve=True)
+            result = _call_workflow(workflow, inputs)
         finally:
             _scope.of_workflows.remove(scope)
             _scope.of_thread.reset(token)
@@ -132,7 +148,10 @@ def inspect(query: str) -> Json:
 def resume(target: Runnable[..., object], found: Json, manner: Manner) -> object:
     origin = found["origin"]
     manner.resume, manner.no_cache = found["run"], origin["no_cache"]
-    stored = Inputs(decode(found["inputs"], Storage(_client.driver(), found["run"])), origin["positional"])
+    stored = Inputs(
+        decode(found["inputs"], Storage(_client.driver(), found["run"]), as_of_today=True),
+        origin["positional"],
+    )
     if isinstance(target, Task) and origin["is_map"]:
         return run_map(target, zip(*stored.values["rows"], strict=True), stored.values["shared"], manner)
     return start(target, _inputs.bind(target, *stored.arguments()), manner)

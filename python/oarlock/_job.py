@@ -58,6 +58,8 @@ class Job(Generic[R]):
 
     @property
     def status(self) -> Status:
+        if self._scope and self._scope.storage.is_dry:
+            return self.wait()
         status: Status = self._driver.ask("status", job=self.id, waiter=self._waiter)
         return status
 
@@ -96,8 +98,7 @@ class Job(Generic[R]):
         match ending["status"]:
             case "succeeded":
                 if scope:
-                    scope.libraries.update(ending["uses"].get("libraries", ()))
-                    scope.modules.update(ending["uses"].get("modules", {}))
+                    scope.note(ending["uses"])
                 return decode(ending["value"], storage)
             case "failed":
                 failure, cause = ending["failure"], None

@@ -138,7 +138,16 @@ class Run:
             self._manner.plan = self.end("as_its_job")["plan"]
             raise
         except SystemExit as error:
-            self.end({"interrupted": signal.SIGTERM} if error.code else {"returned": None})
+            text = f"{self._target._name} exited: {error.code}"
+            # As a program's own signal handler does.
+            is_stopped = error.code in (128 + signal.SIGINT, 128 + signal.SIGTERM)
+            self.end(
+                {"interrupted": signal.SIGTERM}
+                if is_stopped
+                else {"raised": text}
+                if error.code
+                else {"returned": None}
+            )
             raise
         except Exception as error:
             is_of_job = self._kind != "workflow" and isinstance(error, TaskFailed | Cancelled)

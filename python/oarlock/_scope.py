@@ -5,13 +5,15 @@ import contextvars
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock import _client
+from oarlock import _client, _native
 from oarlock._code.parcel import Code, Project
 from oarlock._inputs import Inputs, Stored, store
 from oarlock._job import Job
+from oarlock._rank.reads import place_of
 from oarlock._task import Task
 from oarlock._values.contents import Contents
 from oarlock._values.digest import digest_of
@@ -19,6 +21,8 @@ from oarlock._values.storage import Json, Storage
 
 MOST_JOBS = 200_000
 _BATCH = 256
+# A file's time may lag the clock by this much.
+_CLOCK_TICK = 0.01
 
 
 class Prepared(NamedTuple):
@@ -38,9 +42,10 @@ class Scope:
         self.place = place
         self.storage = Storage(driver, place["parent"] or place["run"], is_dry)
         self.pid = os.getpid()
-        # What the jobs whose results were taken here have used.
-        self.libraries: set[str] = set()
-        self.modules: dict[str, str] = {}
+        # In a rank: what its job depends on through the jobs that it calls.
+        self.uses: dict[str, dict[str, str]] = {}
+        self._began = time.time()
+        self.thread = threading.current_thread()
         self._files = files
         self._project: Project | None = None
         self._counts: collections.Counter[str] = collections.Counter()
@@ -53,10 +58,27 @@ class Scope:
             self._project = self._project or Project(self.storage, self._files)
             return self._project
 
+    def note(self, uses: dict[str, dict[str, str]]) -> None:
+        for kind, used in uses.items():
+            self.uses.setdefault(kind, {}).update(used)
+
+    def _note_files(self, contents: Contents) -> None:
+        """Those that the job has neither been given nor written."""
+        given = self.driver.address["blobs"]
+        for data in contents.data:
+            if (
+                not data.is_remote
+                and not data.location.startswith(given)
+                and os.path.getmtime(data) < self._began - _CLOCK_TICK
+            ):
+                self.note({"files": {place_of(data): _native.fingerprint(data.location)}})
+
     def prepare(self, task: Task[..., object], calls: Sequence[Inputs]) -> Prepared:
         """Fails for anything that cannot travel, and starts nothing."""
         contents = Contents(self.storage)
         stored = [store(inputs, task, contents) for inputs in calls]
+        if self.place["parent"]:
+            self._note_files(contents)
         with self._lock:
             # First, so that the snapshot has all that the inputs need.
             for each in stored:
@@ -118,11 +140,18 @@ of_workflows: list[Scope] = []
 of_rank: Scope | None = None
 
 
-def current(in_any_thread: bool = True) -> Scope | None:
-    """A thread that a workflow has started belongs to it, unless several workflows could have."""
-    scope = (
-        of_thread.get() or of_rank or (of_workflows[0] if in_any_thread and len(of_workflows) == 1 else None)
-    )
+def current(is_workflow: bool = False) -> Scope | None:
+    """A thread that a workflow has started belongs to it, unless several workflows could have.
+
+    Workflows that a program starts from threads of its own are runs of their own.
+    """
+    scope = of_thread.get() or of_rank
+    if (
+        scope is None
+        and len(of_workflows) == 1
+        and (not is_workflow or of_workflows[0].thread is threading.main_thread())
+    ):
+        scope = of_workflows[0]
     # A fork would count its calls apart from its parent's.
     return scope if scope and scope.pid == os.getpid() else None
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use oarlock_os::Receiver;
-use oarlock_store::{LogWriter, Owner, Run};
+use oarlock_store::{LogWriter, Run};
 use oarlock_types::{Event, Failure, FailureKind, NodeSpec, Notice, Order, Outcome, Report, Signal};
 
 use crate::Agent;
@@ -96,13 +96,13 @@ impl Agent {
         });
         let outcome = self.follow(&node, &mut orders, host.is_some(), &entry).await?;
         if let Some(call) = spec.job.call().filter(|_| entry.is_ours) {
-            let produced = products.take().settle(&spec.job.name, call, &outcome, store, &self.notices).await;
+            let produced = products.take().settle(&spec.job, call, &outcome, store, &self.notices).await;
             self.record(&entry, produced);
         }
         self.record(&entry, Event::Ended { outcome });
         if let Some(host) = host {
             host.await.ok();
-            entry.run.iter().for_each(|run| _ = run.remove_views(&Owner(entry.id.clone())));
+            entry.run.iter().for_each(|run| _ = run.remove_views(&entry.id));
         }
         Ok(())
     }

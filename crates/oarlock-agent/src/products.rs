@@ -6,8 +6,9 @@ use std::pin::pin;
 use std::time::Duration;
 
 use oarlock_os::off_loop;
-use oarlock_store::{CacheEntry, CacheKey, Owner, Store, uses};
-use oarlock_types::{Call, Event, Notice, Outcome, Product, Uses, Value};
+use oarlock_store::uses::Surroundings;
+use oarlock_store::{CacheEntry, CacheKey, Owner, Store};
+use oarlock_types::{Call, Event, JobSpec, Notice, Outcome, Product, Uses, Value};
 
 use crate::Notices;
 use crate::rank::Node;
@@ -37,20 +38,19 @@ pub(crate) async fn publish(node: &Node, product: &Product) -> io::Result<()> {
 pub(crate) struct Products {
     values: BTreeMap<u32, (Option<Value>, bool)>,
     /// What any of them used.
-    all: Product,
+    uses: Uses,
 }
 
 impl Products {
     pub(crate) fn add(&mut self, rank: u32, product: Product) {
         self.values.insert(rank, (product.value, product.bound_to_run));
-        self.all.libraries.extend(product.libraries);
-        self.all.modules.extend(product.modules);
+        self.uses.extend(product.uses);
     }
 
     /// Picks the value that counts, and caches it where that is asked for and safe.
     pub(crate) async fn settle(
         mut self,
-        task: &str,
+        job: &JobSpec,
         call: &Call,
         outcome: &Outcome,
         store: Option<Store>,
@@ -65,11 +65,17 @@ impl Products {
         if !matches!(outcome, Outcome::Succeeded { .. }) {
             return Event::Produced { value, uses: Uses::default() };
         }
-        let uses = uses::resolve(&call.setting, self.all.libraries, self.all.modules);
-        if let Some((parts, store)) = call.cache.clone().zip(store).filter(|_| !bound_to_run) {
+        let (task, surroundings) =
+            (&job.name, Surroundings { setting: call.setting.clone(), env: job.env.clone() });
+        let uses = surroundings.resolve(self.uses);
+        if let Some(((parts, inputs), store)) = call.cache.clone().zip(store).filter(|_| !bound_to_run) {
             let key = CacheKey::new(task, &parts);
             let entry = CacheEntry { job: call.job.clone(), parts, uses: uses.clone(), value: value.clone() };
-            if let Err(error) = off_loop(move || store.remember(&key, &entry)).await {
+            let remember = move || match store.changed_reference(&inputs)? {
+                Some(location) => Err(io::Error::other(format!("{location} has changed since the call"))),
+                None => store.remember(&key, &entry),
+            };
+            if let Err(error) = off_loop(remember).await {
                 notices.warn(format!("the result of {task} is not cached: {error}"));
             }
         }

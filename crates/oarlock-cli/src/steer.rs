@@ -85,7 +85,7 @@ pub(crate) fn cancel(args: &WaitArgs) -> Result<(), Error> {
         return Ok(print_json(&found.view)?);
     }
     let status = found.view.status;
-    let how = if had_ended || status != Status::Cancelled {
+    let how = if had_ended || status == Status::Succeeded {
         format!("had ended already, as {}", status.name())
     } else {
         "was cancelled".into()
@@ -143,15 +143,21 @@ pub(crate) fn rm(args: &RmArgs) -> Result<(), Error> {
         Ok(found) if !found.view.status.has_ended() => {
             Err(Error::Usage(format!("{} has not ended; `oarlock cancel` stops it", found.id())))
         }
-        Ok(found) => Ok((found.run, found.job.map(|job| (found.view.generation, job)))),
+        Ok(found) => Ok((found.run, Some(found.view.generation), found.job)),
         Err(Error::Store(oarlock_store::Error::Damaged { .. })) if !query.contains('-') => {
-            Ok((store.find(query)?, None))
+            Ok((store.find(query)?, None, None))
         }
         Err(error) => Err(error),
     });
-    for (run, job) in targets.collect::<Result<Vec<_>, _>>()? {
-        job.as_ref().map_or_else(|| run.remove(), |(generation, job)| run.remove_job(*generation, job))?;
-        writeln!(io::stdout(), "removed {}", job.map_or(run.id.id, |(_, job)| job))?;
+    for (run, generation, job) in targets.collect::<Result<Vec<_>, _>>()? {
+        match (generation, &job) {
+            (Some(generation), Some(job)) => run.remove_job(generation, job)?,
+            (Some(generation), None) if !run.keep_from_resuming(generation)? => {
+                return Err(Error::Usage(format!("{} is being resumed", run.id.id)));
+            }
+            _ => run.remove()?,
+        }
+        writeln!(io::stdout(), "removed {}", job.unwrap_or(run.id.id))?;
     }
     Ok(())
 }

@@ -59,6 +59,11 @@ mod _native {
         oarlock_os::exit_now()
     }
 
+    #[pyfunction]
+    fn fingerprint(path: PathBuf) -> String {
+        oarlock_store::uses::fingerprint(&path)
+    }
+
     fn as_json(node: Result<config::Node, String>) -> PyResult<String> {
         Ok(serde_json::to_string(&node.map_err(PyValueError::new_err)?).map_err(std::io::Error::from)?)
     }

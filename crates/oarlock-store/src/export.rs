@@ -123,7 +123,7 @@ impl Store {
             )));
         }
         fs_err::create_dir_all(dir)?;
-        trees.iter().try_for_each(|(path, tree)| self.blobs.lay_out(tree, path, false, 0o644).map(drop))?;
+        trees.iter().try_for_each(|(path, tree)| self.blobs.lay_out(tree, path, false, 0o644))?;
         arrays_file.map_or(Ok(()), |path| self.write_arrays(&named_arrays, &blobs, &path))?;
         writeln!(File::create_new(&paths[0])?, "{result:#}")?;
         Ok(paths)

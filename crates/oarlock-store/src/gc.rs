@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use crate::blobs::pins::{DOOM_LASTS, DOOMED, Doom, PINS};
-use crate::blobs::{BLOBS, VIEWS};
+use crate::blobs::{BLOBS, CONTENTS, SHARED_VIEWS, VIEWS};
 use crate::cache::{CACHE, LATEST};
 use crate::objects::{Directory, Listed, Objects, side_by_side};
 use crate::{Result, Store};
@@ -79,9 +79,15 @@ impl Store {
             for (id, summary) in runs.iter().zip(self.summaries(&runs)) {
                 if summary.is_ok_and(|run| run.status.has_ended() && is_old(run.ended.unwrap_or(run.created)))
                 {
-                    gone.insert(id.id.clone());
-                    if !collection.dry_run {
-                        self.run(id.clone()).remove()?;
+                    let run = self.run(id.clone());
+                    let view = run.view()?;
+                    if view.status.has_ended()
+                        && (collection.dry_run || run.keep_from_resuming(view.generation)?)
+                    {
+                        gone.insert(id.id.clone());
+                        if !collection.dry_run {
+                            run.remove()?;
+                        }
                     }
                 }
             }
@@ -93,6 +99,9 @@ impl Store {
         };
         (collected.blobs, collected.bytes) =
             sweep(&*self.objects, &recorded, &gone, collection.dry_run, &mut cached)?;
+        if collection.whole_cache && !collection.dry_run {
+            self.blobs.directory.delete_below(crate::urls::IMPORTS)?;
+        }
         if self.is_remote() && !collection.dry_run {
             self.sweep_mirror(&recorded)?;
         }
@@ -134,15 +143,13 @@ impl Store {
             .collect())
     }
 
-    /// The mirror keeps only what runs that are still going, or that gave files to their callers, have pinned.
+    /// The mirror keeps only what runs that are still going have pinned.
     fn sweep_mirror(&self, recorded: &HashSet<String>) -> Result<()> {
         let mirror = &self.blobs.directory;
         let pinning: HashSet<_> = mirror.directories(PINS)?.into_iter().collect();
         let runs: Vec<_> = self.runs()?.into_iter().filter(|run| pinning.contains(&run.id)).collect();
         for (run, summary) in runs.iter().zip(self.summaries(&runs)) {
-            if summary.is_ok_and(|summary| summary.status.has_ended())
-                && mirror.list(&format!("{VIEWS}/{}", run.id))?.is_empty()
-            {
+            if summary.is_ok_and(|summary| summary.status.has_ended()) {
                 self.forget_locally(&run.id)?;
             }
         }
@@ -169,14 +176,6 @@ fn sweep(
         for prefix in [PINS, DOOMED, Directory::UNFINISHED] {
             objects.delete(&keys(prefix, objects.list(prefix)?.iter().filter(is_stray)))?;
         }
-        for run in objects.directories(VIEWS)?.iter().filter(|run| !recorded.contains(*run)) {
-            let views = format!("{VIEWS}/{run}");
-            if objects.list(&format!("{PINS}/{run}"))?.is_empty()
-                && objects.list(&views)?.iter().all(|file| file.modified < abandoned)
-            {
-                objects.delete_below(&views)?;
-            }
-        }
     }
     let mut unwanted = objects.list(BLOBS)?;
     let mut pinned = Pinned { objects, ignored: gone, read: HashSet::new(), hashes: HashSet::new() };
@@ -198,7 +197,7 @@ fn sweep(
         objects.put(&key, &serde_json::to_vec(&doom)?)?;
         let deleted =
             keep_unwanted(&mut batch).and_then(|()| match Timestamp::now() < doom.time + DOOM_LASTS / 2 {
-                true => objects.delete(&keys(BLOBS, &batch)),
+                true => remove_views(objects, &batch).and_then(|()| objects.delete(&keys(BLOBS, &batch))),
                 false => Err(io::Error::other("the store is too slow to be collected safely just now")),
             });
         objects.delete(&[key]).and(deleted)?;
@@ -206,4 +205,16 @@ fn sweep(
     }
     let removed = if dry_run { unwanted } else { removed };
     Ok((removed.len(), removed.iter().map(|blob| blob.size).sum()))
+}
+
+/// Those that callers were given, and that show one of these blobs.
+fn remove_views(objects: &dyn Objects, blobs: &[Listed]) -> io::Result<()> {
+    let hashes: HashSet<_> = blobs.iter().map(last_name).collect();
+    for view in objects.directories(SHARED_VIEWS)? {
+        let contents = objects.get(&format!("{SHARED_VIEWS}/{view}/{CONTENTS}"))?.unwrap_or_default();
+        if String::from_utf8_lossy(&contents).lines().any(|hash| hashes.contains(hash)) {
+            objects.delete_below(&format!("{SHARED_VIEWS}/{view}"))?;
+        }
+    }
+    Ok(())
 }

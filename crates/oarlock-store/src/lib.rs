@@ -13,6 +13,7 @@ mod logs;
 mod objects;
 mod run;
 mod store;
+mod urls;
 pub mod uses;
 mod values;
 mod view;

@@ -9,7 +9,7 @@ use oarlock_types::{Event, ProcessId, RunId, split_job_id};
 use crate::blobs::VIEWS;
 use crate::blobs::pins::PINS;
 use crate::objects::{Growing, Objects};
-use crate::{Journal, Owner, Result, RunReader, RunSummary, RunView, Store};
+use crate::{Journal, Result, RunReader, RunSummary, RunView, Store};
 
 pub(crate) const RUNS: &str = "runs";
 pub(crate) const JOURNALS: &str = "journals";
@@ -125,10 +125,17 @@ impl Run {
         Ok(())
     }
 
-    /// The files that were laid out for a job, or for the run's own function.
-    pub fn remove_views(&self, owner: &Owner) -> io::Result<()> {
-        let (run, name) = owner.place();
-        self.store.blobs.directory.delete_below(&format!("{VIEWS}/{run}/{name}"))
+    /// The files that were laid out for a job.
+    pub fn remove_views(&self, job: &str) -> io::Result<()> {
+        self.store.blobs.directory.delete_below(&format!("{VIEWS}/{}/{}", self.id.id, split_job_id(job).1))
+    }
+
+    /// For removing a run that ended in `generation`. False if a resume has come first.
+    pub fn keep_from_resuming(&self, generation: u32) -> io::Result<bool> {
+        let is_ours_or_dead = |holder: ProcessId| {
+            holder == *oarlock_os::this_process() || oarlock_os::is_alive(&holder) == Some(false)
+        };
+        Ok(self.claim(&(generation + 1).to_string())?.is_none_or(is_ours_or_dead))
     }
 
     /// Its blobs go with the next `gc`.

@@ -1,4 +1,4 @@
-//! The versions of the libraries that a job used, and whether they are still installed.
+//! What a job turned out to depend on as it ran, and whether that is still the same.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use oarlock_types::{Setting, Uses};
 
+const HASHED: u64 = 64 << 20;
 /// No installed version matches it.
 const UNCERTAIN: &str = "a version that was replaced while the job ran";
 
@@ -114,26 +115,81 @@ fn versions(setting: &Setting, packages: impl IntoIterator<Item = String>) -> BT
         .collect()
 }
 
-/// For a job that has just ended.
-pub fn resolve(setting: &Setting, libraries: BTreeSet<String>, modules: BTreeMap<String, String>) -> Uses {
-    let mut libraries = versions(setting, libraries);
-    if !libraries.is_empty() && stamp(setting) != setting.libraries {
-        libraries.values_mut().for_each(|version| *version = UNCERTAIN.into());
-    }
-    Uses { libraries, modules }
+/// Where a job runs, or would.
+#[derive(Clone)]
+pub struct Surroundings {
+    pub setting: Setting,
+    /// What it has on top of this process's variables.
+    pub env: BTreeMap<String, String>,
 }
 
-/// What a job would find otherwise today, in words.
-pub fn changes(setting: &Setting, uses: &Uses) -> Vec<String> {
-    let now = versions(setting, uses.libraries.keys().cloned());
-    let libraries = uses.libraries.iter().zip(now.values()).filter(|((_, then), now)| then != now);
-    let hash = |file: &str| {
-        directories(setting)
-            .find_map(|dir| Some(blake3::hash(&std::fs::read(dir.join(file)).ok()?).to_string()))
+impl Surroundings {
+    /// The value that the job inherits. What Oarlock sets for each rank is covered by the gang's size and device.
+    fn variable(&self, name: &str) -> String {
+        let inherited =
+            || std::env::var_os(name).filter(|_| !self.setting.unset.iter().any(|unset| unset == name));
+        let value = self
+            .env
+            .get(name)
+            .map(Into::into)
+            .or_else(inherited)
+            .filter(|_| name != oarlock_os::gpus::VISIBLE);
+        value.map_or("unset".into(), |value| blake3::hash(value.as_encoded_bytes()).to_hex()[..32].into())
+    }
+
+    /// Fills in the versions and values, for a job that has just ended.
+    pub fn resolve(&self, uses: Uses) -> Uses {
+        let mut libraries = versions(&self.setting, uses.libraries.into_keys());
+        if !libraries.is_empty() && stamp(&self.setting) != self.setting.libraries {
+            libraries.values_mut().for_each(|version| *version = UNCERTAIN.into());
+        }
+        let variables = uses
+            .variables
+            .into_keys()
+            .map(|name| (self.variable(&name), name))
+            .map(|(value, name)| (name, value));
+        Uses { libraries, variables: variables.collect(), ..uses }
+    }
+
+    /// What a job would find otherwise today, in words.
+    pub fn changes(&self, uses: &Uses) -> Vec<String> {
+        let now = versions(&self.setting, uses.libraries.keys().cloned());
+        let libraries = uses.libraries.iter().zip(now.values()).filter(|((_, then), now)| then != now);
+        let hash = |file: &str| {
+            directories(&self.setting)
+                .find_map(|dir| Some(blake3::hash(&std::fs::read(dir.join(file)).ok()?).to_string()))
+        };
+        let modules = uses.modules.iter().filter(|(file, then)| hash(file).as_ref() != Some(then));
+        let files = uses
+            .files
+            .iter()
+            .filter(|(file, then)| fingerprint(&self.setting.directory.join(file)) != **then);
+        let variables = uses.variables.iter().filter(|(name, then)| self.variable(name) != **then);
+        libraries
+            .map(|((name, then), now)| format!("library {name} changed from {then} to {now}"))
+            .chain(modules.map(|(file, _)| format!("module {file} changed")))
+            .chain(files.map(|(file, _)| format!("file {file} changed")))
+            .chain(variables.map(|(name, _)| format!("variable {name} changed")))
+            .collect()
+    }
+}
+
+/// A small file's content, or a large one's or a directory's sizes and times. With a slash, a directory's names.
+pub fn fingerprint(path: &Path) -> String {
+    let names = |dir| std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let text = match path.metadata() {
+        Err(_) => return "absent".into(),
+        Ok(_) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => format!(
+            "{:?}",
+            names(path).filter(|name| name != "__pycache__" && name != ".oarlock").collect::<BTreeSet<_>>()
+        )
+        .into(),
+        Ok(about) if about.is_file() && about.len() <= HASHED => std::fs::read(path).unwrap_or_default(),
+        Ok(_) => {
+            let files =
+                walkdir::WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter().flatten();
+            files.map(|entry| modified(entry.path())).collect::<String>().into()
+        }
     };
-    let modules = uses.modules.iter().filter(|(file, then)| hash(file).as_ref() != Some(then));
-    libraries
-        .map(|((name, then), now)| format!("library {name} changed from {then} to {now}"))
-        .chain(modules.map(|(file, _)| format!("module {file} changed")))
-        .collect()
+    blake3::hash(&text).to_hex()[..32].into()
 }

@@ -2,20 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-use std::path::Path;
 
 use fs_err::File;
-use oarlock_types::{Blob, Document, Place, Value, size};
+use oarlock_types::{Blob, Document, Value, size};
 use serde::Deserialize;
 
 use crate::blobs::pins::pin;
-use crate::blobs::{MOST_FILES, Reference, TreeFile, key};
+use crate::blobs::{Reference, key};
 use crate::objects::{Bucket, Objects, side_by_side};
 use crate::{Hash, Owner, Store, Tree};
 
 /// Large blobs have several parts under way each, so more would only cost memory.
-const LARGE_AT_ONCE: usize = 2;
-const LARGE: u64 = 8 << 20;
+pub(crate) const LARGE_AT_ONCE: usize = 2;
+pub(crate) const LARGE: u64 = 8 << 20;
 
 /// The part of a value's document that says where its data is.
 #[derive(Deserialize)]
@@ -132,71 +131,5 @@ impl Store {
     pub fn sync(&self, value: &Value) -> io::Result<()> {
         let blobs = if self.is_remote() { Vec::new() } else { self.contents(value)?.blobs(value) };
         self.for_each_blob(&blobs, |blob| self.blobs.open(blob)?.sync_data())
-    }
-
-    /// The objects that an `s3://` URL names, each with its path below it.
-    fn look_up(
-        &self,
-        url: &str,
-        is_dir: bool,
-    ) -> io::Result<(Bucket, Vec<(String, object_store::ObjectMeta)>)> {
-        let Ok(Place::S3 { bucket, prefix }) = crate::location::parse_place(url.as_ref(), Path::new("/"))
-        else {
-            return Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                format!("{url} is neither a path nor s3://BUCKET/KEY"),
-            ));
-        };
-        let bucket = Bucket::open(&bucket, &prefix, self.progress.clone(), true)?;
-        let mut objects = match is_dir {
-            true => bucket.objects("")?,
-            false => bucket.about("")?.map(|object| (String::new(), object)).into_iter().collect(),
-        };
-        // Consoles mark a folder with an empty object of its name.
-        let names = objects.iter().flat_map(|(name, _)| Path::new(name).ancestors().skip(1));
-        let folders: BTreeSet<_> = names.map(Path::to_owned).collect();
-        objects.retain(|(name, object)| object.size > 0 || !folders.contains(Path::new(name)));
-        objects.sort_by(|a, b| a.0.cmp(&b.0));
-        match objects.len() {
-            0 => Err(io::Error::new(ErrorKind::NotFound, format!("{url} does not exist"))),
-            count if count > MOST_FILES => {
-                Err(io::Error::other(format!("{url} holds more than {MOST_FILES} files")))
-            }
-            _ => Ok((bucket, objects)),
-        }
-    }
-
-    /// Of the sizes and times, or versions, of data that is not copied.
-    pub fn stamp(&self, location: &str, is_dir: bool) -> io::Result<String> {
-        if !location.contains("://") {
-            return self.blobs.stamp(location.as_ref(), is_dir);
-        }
-        let objects = self.look_up(location, is_dir)?.1;
-        let versions: Vec<_> =
-            objects.iter().map(|(name, it)| (name, it.size, &it.e_tag, &it.version)).collect();
-        Ok(blake3::hash(&serde_json::to_vec(&versions)?).to_string())
-    }
-
-    /// Copies what an `s3://` URL names into this machine's blobs.
-    pub fn import(&self, owner: &Owner, url: &str, is_dir: bool) -> io::Result<Tree> {
-        let (bucket, objects) = self.look_up(url, is_dir)?;
-        let width = if objects.iter().any(|(_, object)| object.size > LARGE) {
-            LARGE_AT_ONCE
-        } else {
-            bucket.width()
-        };
-        let files = side_by_side(width, &objects, |(path, object)| {
-            let mut file = self.blobs.directory.begin()?;
-            bucket.download(object, &mut file)?;
-            let blob = Hash::of_file(&File::open(file.path())?)?;
-            self.blobs.pin(owner, [&blob])?;
-            self.blobs.adopt(file, &blob)?;
-            Ok(TreeFile { path: path.clone(), blob, executable: false })
-        });
-        let files = files.into_iter().collect::<io::Result<Vec<_>>>()?;
-        let parents = files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
-        let directories: BTreeSet<_> = parents.map(|dir| dir.to_string_lossy().into_owned()).collect();
-        let name = url.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into();
-        Ok(Tree { name, files, directories: is_dir.then(|| directories.into_iter().collect()) })
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Holding, Location, Parts, RunId, Signal, Stream};
+use crate::{Holding, Location, Parts, RunId, Signal, Stream, Value};
 
 pub const MAX_NODES: u32 = 16_384;
 /// The most ranks that one machine runs, over all its nodes.
@@ -97,8 +97,8 @@ pub struct Call {
     pub job: String,
     /// The digest of all that the result is known to depend on.
     pub key: String,
-    /// What went into `key`, if the result is to be cached.
-    pub cache: Option<Parts>,
+    /// What went into `key`, and the inputs, if the result is to be cached.
+    pub cache: Option<(Parts, Value)>,
     pub holds: Holding,
     /// The job stops if its driver dies.
     pub tethered: bool,

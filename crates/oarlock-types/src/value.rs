@@ -1,6 +1,6 @@
 //! Inputs and results as the engine sees them. Only Python looks inside. `docs/store.md` has the format.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -40,14 +40,28 @@ pub struct Uses {
     /// `sys.path`, with the file's hash.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub modules: BTreeMap<String, String>,
+    /// What first-party modules read as they were imported, and the files that it passed to other jobs.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Uses {
+    pub fn extend(&mut self, other: Self) {
+        self.libraries.extend(other.libraries);
+        self.modules.extend(other.modules);
+        self.files.extend(other.files);
+        self.variables.extend(other.variables);
+    }
 }
 
 /// What one rank leaves behind when its task returns or raises.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Product {
     pub value: Option<Value>,
-    pub libraries: BTreeSet<String>,
-    pub modules: BTreeMap<String, String>,
+    /// Its libraries and variables are only named.
+    pub uses: Uses,
     /// The value holds a job's handle, which means nothing to another run.
     pub bound_to_run: bool,
 }

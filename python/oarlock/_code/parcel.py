@@ -15,8 +15,9 @@ import types
 from collections.abc import Callable, Iterable
 from typing import IO, Any, NamedTuple
 
-from oarlock._code.reach import Reach
-from oarlock._code.scan import Use
+from oarlock._code import constants
+from oarlock._code.reach import Reached
+from oarlock._code.scan import Use, scan
 from oarlock._code.snapshot import Snapshot
 from oarlock._rank.program import CodeHeader
 from oarlock._task import Task
@@ -24,6 +25,8 @@ from oarlock._values import pickling
 from oarlock._values.contents import Contents
 from oarlock._values.digest import Digester
 from oarlock._values.storage import Storage, hash_of
+
+_REMEMBERED = 7
 
 
 class _Pickler(pickling.Pickler):
@@ -34,6 +37,7 @@ class _Pickler(pickling.Pickler):
         self.modules: set[str] = set()
         self.from_main: dict[str, object] = {}
         self.sources: set[str] = set()
+        self.looks_up_globals = False
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.ModuleType):
@@ -41,11 +45,25 @@ class _Pickler(pickling.Pickler):
         elif isinstance(obj, type | types.FunctionType):
             if obj.__module__ != "__main__":
                 self.modules.add(obj.__module__)
-            elif pickling.is_in_main(obj):
+            else:
+                self.looks_up_globals |= isinstance(obj, types.FunctionType) and bool(
+                    scan(obj.__code__).globals & {"globals", "eval"}
+                )
+            if pickling.is_in_main(obj):
                 self.from_main[obj.__qualname__] = obj
         elif isinstance(obj, types.CodeType):
             self.sources.add(obj.co_filename)
         return super().reducer_override(obj)
+
+
+def _definitions_of_main() -> dict[str, object]:
+    """For `globals()[name]`, which does not say which it wants."""
+    main = vars(sys.modules["__main__"]).copy().items()
+    return {
+        name: each
+        for name, each in main
+        if isinstance(each, type | types.FunctionType) and pickling.is_in_main(each)
+    }
 
 
 class Code(NamedTuple):
@@ -54,6 +72,8 @@ class Code(NamedTuple):
     files: dict[str, bytes]
     # The digest of the function's closure, which tells calls apart as inputs do.
     closure: str
+    # By module and name, the digests of the constants that ranks compare with their own.
+    constants: dict[tuple[str, str], str]
 
 
 class Project:
@@ -62,13 +82,13 @@ class Project:
     def __init__(self, storage: Storage, files: dict[str, bytes] | None = None) -> None:
         self._storage = Storage(storage.driver, storage.owner, is_dry=True)
         self._snapshot = Snapshot(files)
-        self._reaches: dict[frozenset[Use], Reach] = {}
+        self._reaches: dict[frozenset[Use], Reached] = {}
         self._packed: dict[str, Code] = {}
         self._last_packed = "", b""
 
-    def reach(self, uses: Iterable[Use]) -> Reach:
+    def reach(self, uses: Iterable[Use]) -> Reached:
         if (key := frozenset(uses)) not in self._reaches:
-            self._reaches[key] = Reach(self._snapshot, Contents(self._storage), key)
+            self._reaches[key] = Reached(self._snapshot, Contents(self._storage), key)
         return self._reaches[key]
 
     def _snapshot_file(self) -> tuple[str, bytes]:
@@ -83,20 +103,26 @@ class Project:
         pickler = _Pickler(body)
         try:
             pickler.dump((task, task._hints))
-            pickler.dump(dict(pickler.from_main))
+            by_name = _definitions_of_main() if pickler.looks_up_globals else {}
+            pickler.dump(pickler.from_main | by_name)
         except Exception as error:
             what = pickling.culprit(task.fn, "its function", pickling.dumps)
             raise TypeError(f"{task._name}(): {what} cannot be sent to the ranks: {error}") from error
         key = hash_of(body.getbuffer(), os.fsencode(repr(sys.argv)))
-        if key not in self._packed:
-            self._packed = dict(list(self._packed.items())[-15:]) | {
-                key: self._code(task, pickler, body.getvalue())
-            }
-        return self._packed[key]
+        code = self._packed.get(key)
+        if code is None or code.constants != self._digests(code.constants):
+            code = self._code(task, by_name, pickler, body.getvalue())
+            self._packed = dict(list(self._packed.items())[-_REMEMBERED:]) | {key: code}
+        return code
 
-    def _code(self, task: Task[..., object], pickler: _Pickler, body: bytes) -> Code:
+    def _digests(self, names: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
+        return {(home, name): constants.digest(home, name, Contents(self._storage)) for home, name in names}
+
+    def _code(
+        self, task: Task[..., object], by_name: dict[str, object], pickler: _Pickler, body: bytes
+    ) -> Code:
         digester = Digester(Contents(self._storage))
-        whole = digester.digest([task.fn, list(task._hints.items())])
+        whole = digester.digest([task.fn, list(task._hints.items()), by_name])
         reach = self.reach(digester.uses)
         python = "Python", f"{sys.version_info.major}.{sys.version_info.minor}"
         parts = (
@@ -105,6 +131,9 @@ class Project:
             | reach.parts
             | task._options.parts()
         )
+        expected = self._digests(reach.constants)
+        for (home, name), digest in expected.items():
+            parts[f"constant {home}.{name}"] += digest
         # Ranks import the modules in the order in which the caller did.
         loaded = [
             name
@@ -114,17 +143,20 @@ class Project:
         header = CodeHeader(
             argv=sys.argv,
             main_file=getattr(sys.modules["__main__"], "__file__", None),
+            main_package=getattr(sys.modules["__main__"], "__package__", None),
             modules=[name for name in loaded if name != "__main__"],
             first_imports=_first_imports(task.fn),
             sources={name: linecache.getlines(name) for name in sorted(pickler.sources)},
             snapshot=self._snapshot_file()[0],
             reached=reach.names,
+            lines=reach.lines,
+            constants=expected,
             libraries=sorted(reach.libraries),
         )
         data = marshal.dumps(tuple(header), 2)
         data = len(data).to_bytes(8, "little") + data + body
         closure = Digester(Contents(self._storage)).closure(task.fn)
-        return Code(parts, dict([self._snapshot_file(), (hash_of(data)[:32], data)]), closure)
+        return Code(parts, dict([self._snapshot_file(), (hash_of(data)[:32], data)]), closure, expected)
 
 
 def unpack(header: CodeHeader, file: IO[bytes]) -> tuple[Task[..., object], dict[str, Any]]:
@@ -144,6 +176,7 @@ def unpack(header: CodeHeader, file: IO[bytes]) -> tuple[Task[..., object], dict
     main.update(unpickler.load())
     if header.main_file:
         main["__file__"] = header.main_file
+    main["__package__"] = header.main_package
     return task, hints
 
 

@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from oarlock._code import constants
 from oarlock._code.module import Module, Statement, parse
 from oarlock._code.scan import FINDS_SUBCLASSES, WHOLE, Use
 from oarlock._code.snapshot import Snapshot
@@ -34,7 +35,7 @@ def _state(value: Any) -> object:
     return None
 
 
-class Reach:
+class Reached:
     """`parts` are digests by name, `names` what was reached of each module, and `libraries` those that it imports."""
 
     def __init__(self, snapshot: Snapshot, contents: Contents, uses: Iterable[Use]) -> None:
@@ -55,6 +56,25 @@ class Reach:
                 self._follow(use)
             if any(use.names & FINDS_SUBCLASSES for use in done):
                 self._waiting.update(self._subclasses())
+        self.lines = {name: module.lines for name in self.names if (module := self._modules[name])}
+        self.constants = sorted(self._steady_constants())
+
+    def _steady_constants(self) -> Iterable[tuple[str, str]]:
+        for home, names in self.names.items():
+            module, live = self._modules[home], getattr(sys.modules.get(home), "__dict__", {})
+            if module and live and constants.is_as_imported(live.get("__file__") or ""):
+                for name in names:
+                    is_constant = (
+                        name in live
+                        and name in module.binders
+                        and module.binders[name][-1].kind == "constant"
+                    )
+                    if (
+                        is_constant
+                        and not name.startswith("_")
+                        and constants.is_steady(self._modules, home, name, set())
+                    ):
+                        yield home, name
 
     def _subclasses(self) -> Iterable[Use]:
         for name, module in self._modules.items():

@@ -1,5 +1,6 @@
 """What Oarlock knows about particular libraries, and how it tells a library from the user's code."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -86,7 +87,24 @@ def classify(spec: ModuleSpec) -> Origin:
     places = [*(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None]
     if places[0] is None:
         return "standard" if spec.origin in ("built-in", "frozen") else "library"
-    return _origin_of_directory(os.path.dirname(places[0]))
+    directory = os.path.dirname(places[0])
+    origin = _origin_of_directory(directory)
+    # A project may have libraries installed into its own directory.
+    is_mixed = origin == "library" and not directory.endswith("-packages")
+    return "own" if is_mixed and spec.name.partition(".")[0] not in _installed_in(directory) else origin
+
+
+@functools.cache
+def _installed_in(directory: str) -> set[str]:
+    names = set()
+    for entry in os.listdir(directory):
+        if entry.endswith(".dist-info"):
+            with (
+                contextlib.suppress(OSError),
+                open(f"{directory}/{entry}/RECORD", errors="replace") as record,
+            ):
+                names |= {line.partition("/")[0].partition(".")[0] for line in record}
+    return names
 
 
 def is_own_directory(directory: str) -> bool:

@@ -11,6 +11,7 @@ class CodeHeader(NamedTuple):
 
     argv: list[str]
     main_file: str | None
+    main_package: str | None
     modules: list[str]
     first_imports: str
     sources: dict[str, list[str]]
@@ -18,6 +19,10 @@ class CodeHeader(NamedTuple):
     snapshot: str
     # For each of those, the names that the job's key covers.
     reached: dict[str, list[str]]
+    # For each of those, the lines of the statements that only matter through the name that they bind.
+    lines: dict[str, list[tuple[int, int, str]]]
+    # By module and name, the digests that constants have in the caller.
+    constants: dict[tuple[str, str], str]
     libraries: list[str]
 
 

@@ -4,37 +4,76 @@ The key covers the names that the task's source can reach. A job that gets at an
 `getattr` or a class's name in a config file, is taken to depend on all of its modules' files.
 """
 
+import contextlib
+import fcntl
 import importlib
+import json
 import linecache
 import marshal
 import os
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from typing import Any
 
 from oarlock import _native
 from oarlock._rank.libraries import origin_of
+from oarlock._rank.reads import Reads
 
 
 class Sources:
     """A meta path finder. `compiled` is a directory that the run's jobs share."""
 
     def __init__(
-        self, files: dict[str, bytes], reached: Sequence[dict[str, list[str]]], compiled: str
+        self,
+        files: dict[str, bytes],
+        reached: Sequence[dict[str, list[str]]],
+        lines: dict[str, list[tuple[int, int, str]]],
+        compiled: str,
+        on_import: Callable[[str], None],
     ) -> None:
         self.files = files
         self.compiled = compiled
         self.packages: set[str] = set()
         self.modules: list[types.ModuleType] = []
+        self.reads = Reads(self._counts, self._tell_parent)
         self._reached = reached
+        self._lines = lines
+        self._on_import = on_import
         # By module: its path below `sys.path`, and its file's hash.
         self._imported: dict[str, tuple[str, str]] = {}
         self._has_strayed = False
         self._path = set(map(os.path.abspath, sys.path))
+        self._pid = os.getpid()
+        # Where forks, such as a loader's workers, leave what they have used.
+        self._from_forks = os.memfd_create("uses")
+        fcntl.fcntl(self._from_forks, fcntl.F_SETFL, os.O_APPEND)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def _covered(self, module: str) -> set[str]:
+        return {name for each in self._reached for name in each.get(module, ())}
+
+    def _counts(self, module: str, line: int) -> bool:
+        names = (name for first, last, name in self._lines.get(module, ()) if first <= line <= last)
+        return all(name in self._covered(module) for name in names)
+
+    def _own_uses(self) -> dict[str, dict[str, str]]:
+        modules = dict(self._imported.values()) if self._has_strayed else {}
+        return {"modules": modules, "files": self.reads.files, "variables": self.reads.variables}
+
+    def _tell_parent(self) -> None:
+        if os.getpid() != self._pid:
+            with contextlib.suppress(OSError):
+                os.write(self._from_forks, json.dumps(self._own_uses()).encode() + b"\n")
+
+    def uses(self) -> Iterator[dict[str, dict[str, str]]]:
+        """What this process and its forks have used, that the key did not foresee."""
+        yield self._own_uses()
+        yield from map(
+            json.loads, set(os.pread(self._from_forks, os.fstat(self._from_forks).st_size, 0).splitlines())
+        )
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if path is None:
@@ -68,12 +107,14 @@ class Sources:
         is_on_path = os.path.abspath(file.removesuffix(below)) in self._path
         self._imported[name] = below if is_on_path else file, _native.hash_parts([data])
         self._has_strayed |= not any(name in each for each in self._reached)
+        self._tell_parent()
         return self._imported[name][1]
 
     def guard(self, module: types.ModuleType) -> None:
         """Watches the module's names that the key does not cover."""
         self.modules.append(module)
-        covered = {name for each in self._reached for name in each.get(module.__name__, ())}
+        self._on_import(module.__name__)
+        covered = self._covered(module.__name__)
         others = [
             name
             for name, value in vars(module).items()
@@ -82,6 +123,7 @@ class Sources:
         if others and type(module) is types.ModuleType and not self._has_strayed:
             members: dict[str, Any] = {name: _Watched(name, self) for name in others}
             members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
+            members["__dict__"] = property(self._namespace_of)
             module.__class__ = type("module", (types.ModuleType,), members)
 
     def touched(self, module: types.ModuleType, frame: types.FrameType) -> None:
@@ -91,9 +133,19 @@ class Sources:
         )
         if not is_importing and not frame.f_code.co_filename.startswith("<frozen importlib"):
             self._has_strayed, module.__class__ = True, types.ModuleType
+            self._tell_parent()
 
-    def unforeseen(self) -> dict[str, str]:
-        return dict(self._imported.values()) if self._has_strayed else {}
+    def _namespace_of(self, module: types.ModuleType) -> dict[str, Any]:
+        # Libraries look there for all sorts of reasons, such as to resolve a hint.
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__") in (*self._imported, "__main__"):
+            self.touched(module, frame)
+        return _namespace(module)
+
+
+def _namespace(module: types.ModuleType) -> dict[str, Any]:
+    namespace: dict[str, Any] = vars(types.ModuleType)["__dict__"].__get__(module)
+    return namespace
 
 
 class _Watched:
@@ -139,5 +191,7 @@ class _Loader(SourceFileLoader):
         return code
 
     def exec_module(self, module: types.ModuleType) -> None:
-        exec(self.get_code(self.name), vars(module))
+        code = self.get_code(self.name)
+        with self._sources.reads.of_import(self.name):
+            exec(code, vars(module))
         self._sources.guard(module)

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import gc
 import io
 import itertools
@@ -14,11 +13,12 @@ import threading
 from typing import Any, NoReturn
 
 from oarlock import _client, _inputs, _native, _scope
-from oarlock._code import parcel
+from oarlock._code import constants, parcel
 from oarlock._errors import Fatal, IgnoreOutputs, OarlockError
 from oarlock._rank import interpreter
 from oarlock._rank.program import read_header
 from oarlock._rank.sources import Sources
+from oarlock._task import Task
 from oarlock._values import decode, pickling
 from oarlock._values.check import Checker, Mismatch
 from oarlock._values.contents import Contents
@@ -32,23 +32,50 @@ class _Rank:
     def __init__(self, brief: Json) -> None:
         self.brief = brief
         self.place = json.loads(os.environ["OARLOCK_CONTEXT"])
-        self.product: Json = {"value": None, "libraries": [], "modules": {}, "bound_to_run": False}
+        self.product: Json = {"value": None, "uses": {}, "bound_to_run": False}
         self._file = open(brief["code"], "rb")  # noqa: SIM115
         self._header = read_header(self._file)
         directory = os.path.dirname(brief["code"])
         with open(f"{directory}/{self._header.snapshot}", "rb") as snapshot:
             files = marshal.loads(snapshot.read())
-        self.sources = Sources(files, [self._header.reached, brief["call"]["reached"]], directory)
+        reached = [self._header.reached, brief["call"]["reached"]]
+        self.sources = Sources(files, reached, self._header.lines, directory, self._compare_constants)
+        self._is_loading = True
         _client.use(driver := _client.Driver(brief["driver"]))
         self.scope = _scope.of_rank = _scope.Scope(driver, brief["scope"], files=files)
         decode.is_in_rank = True
 
-    def call(self) -> None:
+    def _compare_constants(self, module: str) -> None:
+        """Those of the task's own modules wait until all are imported, since one may add to another's."""
+        for (home, name), expected in self._header.constants.items():
+            if (
+                home == module
+                and not self._is_loading
+                and constants.differs(home, name, expected, Contents(self.scope.storage))
+            ):
+                raise Fatal(
+                    f"{home}.{name} has another value in the caller than importing {home} gives: it was assigned there,"
+                    " or a file that it is read from has changed. Ranks import modules afresh, so pass it as an input"
+                )
+
+    def _load(self) -> tuple[Task[..., object], dict[str, Any], dict[str, Any]]:
+        storage, results = self.scope.storage, self.brief["results"]
+        pickling.fills_main = True
         with self._file:
             task, hints = parcel.unpack(self._header, self._file)
+        # Another job's functions keep that job's globals.
+        pickling.fills_main = False
+        values_of = {job: decode.decode(value, storage) for job, value in results.items()}
+        pickling.fills_main = True
+        values = decode.decode(self.brief["inputs"], storage, values_of.__getitem__)
+        pickling.fills_main = self._is_loading = False
+        for module in self.sources.modules:
+            self._compare_constants(module.__name__)
+        return task, hints, values
+
+    def call(self) -> None:
+        task, hints, values = self._load()
         storage, results = self.scope.storage, self.brief["results"]
-        result_of = functools.cache(lambda job: decode.decode(results[job], storage))
-        values = decode.decode(self.brief["inputs"], storage, result_of)
         try:
             # The other jobs' results were not there to be checked when this one was submitted.
             for name, value in values.items() if results else ():
@@ -87,7 +114,13 @@ class _Rank:
                 Checker().check(result, hint, "its result")
             except Mismatch as mismatch:
                 raise TypeError(f"{name}(): {mismatch}") from None
-            stored = _inputs.store_result(result, f"{name}()", Contents(self.scope.storage))
+            contents = Contents(self.scope.storage)
+            stored = _inputs.store_result(result, f"{name}()", contents)
+            for data in contents.data:
+                if not data.copy and data.location.startswith(os.path.dirname(self.place["workdir"])):
+                    raise ValueError(
+                        f"{name}(): {data.name} is in the job's workdir, which goes with the job; leave out copy=False"
+                    )
         except (TypeError, ValueError, FileNotFoundError) as error:
             if self.place["rank"] == 0:
                 # Training again would end the same way.
@@ -111,10 +144,10 @@ class _Rank:
         # From the end, since touching each name would copy the pages that hold the server's.
         new = {*itertools.takewhile(__name__.__ne__, reversed(sys.modules))} - self.sources.packages
         libraries = {name for name in new if "." not in name and getattr(sys.modules[name], "__spec__", None)}
-        self.product["libraries"] = sorted(
-            (libraries | self.scope.libraries | set(self._header.libraries)) - _ALWAYS_THERE
-        )
-        self.product["modules"] = self.scope.modules | self.sources.unforeseen()
+        names = (libraries | set(self._header.libraries)) - _ALWAYS_THERE
+        for uses in {"libraries": dict.fromkeys(names, "")}, *self.sources.uses():
+            self.scope.note(uses)
+        self.product["uses"] = self.scope.uses
 
 
 class _Missing:

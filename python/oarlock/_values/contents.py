@@ -12,7 +12,7 @@ class Contents:
         self.storage = storage
         # With the array, so that its memory is not reused for another.
         self._arrays: dict[object, tuple[Any, arrays.Content]] = {}
-        self._data: dict[Data, Json] = {}
+        self.data: dict[Data, Json] = {}
 
     def of_array(self, array: Any) -> arrays.Content:
         if (key := arrays.identity(array)) not in self._arrays:
@@ -20,6 +20,6 @@ class Contents:
         return self._arrays[key][1]
 
     def of_data(self, data: Data) -> Json:
-        if data not in self._data:
-            self._data[data] = self.storage.put_data(data)
-        return self._data[data]
+        if data not in self.data:
+            self.data[data] = self.storage.put_data(data)
+        return self.data[data]

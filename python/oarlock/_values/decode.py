@@ -1,6 +1,8 @@
 """Loads what `encode` wrote."""
 
 import binascii
+import dataclasses
+import functools
 import io
 import json
 import pathlib
@@ -9,8 +11,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from oarlock._errors import OarlockError
 from oarlock._job import Job
-from oarlock._values import arrays
+from oarlock._values import arrays, hints
 from oarlock._values.storage import Json, Storage
 
 _BUILT: dict[str, Callable[[Any], object]] = {
@@ -32,13 +35,13 @@ def outline(kind: type) -> list[str]:
     return [base.__qualname__ for base in kind.__mro__] + list(getattr(kind, "__annotations__", ()))
 
 
-def class_of_main(name: str, its_outline: list[str], copy: bytes) -> object:
+def class_of_main(name: str, its_outline: list[str], copy: bytes, as_of_today: bool = False) -> object:
     """The main script's own class, so that `isinstance` and `==` hold for a result of an earlier process.
 
     A reader without that class gets the writer's copy. Stored pickles name this function.
     """
     ours = vars(sys.modules["__main__"]).get(name)
-    if isinstance(ours, type) and outline(ours) == its_outline:
+    if isinstance(ours, type) and (as_of_today or outline(ours) == its_outline):
         return ours
     theirs = pickle.loads(copy)
     if ours is None and is_in_rank:
@@ -50,18 +53,54 @@ def class_of_main(name: str, its_outline: list[str], copy: bytes) -> object:
 is_in_rank = False
 
 
-def decode(value: Json | None, storage: Storage, result_of: Callable[[str], object] | None = None) -> Any:
-    """`result_of` gives the results that `Job`s among the inputs stand for."""
+def decode(
+    value: Json | None,
+    storage: Storage,
+    result_of: Callable[[str], object] | None = None,
+    as_of_today: bool = False,
+) -> Any:
+    """`result_of` gives the results that `Job`s among the inputs stand for.
+
+    `as_of_today` says that the main script is the writer's own, whose classes may have been edited since.
+    """
     if value is None:
         return None
     where = value["document"]
-    return _Decoder(
-        json.loads(where.get("text") or bytes(storage.read(where["blob"]))), storage, result_of
-    ).load()
+    document = json.loads(where.get("text") or bytes(storage.read(where["blob"])))
+    return _Decoder(document, storage, result_of, as_of_today).load()
+
+
+def _record(kind: Any, stored: dict[str, object]) -> object:
+    """Its class may have gained or lost fields since it was stored."""
+    is_tuple = issubclass(kind, tuple)
+    names = list(kind._fields if is_tuple else (field.name for field in dataclasses.fields(kind)))
+    if names != list(stored):
+        fields = hints.fields(kind) or {}
+        stored = {
+            name: stored[name]
+            if name in stored
+            else fields[name].default()
+            if name in fields
+            else hints.MISSING
+            for name in names
+        }
+        for name in (name for name, value in stored.items() if value is hints.MISSING):
+            raise OarlockError(f"a stored {kind.__name__} lacks the field {name}; give that a default")
+    if is_tuple:
+        return tuple.__new__(kind, stored.values())
+    record = object.__new__(kind)
+    vars(record).update(stored)
+    return record
 
 
 class _Decoder:
-    def __init__(self, document: Json, storage: Storage, result_of: Callable[[str], object] | None) -> None:
+    def __init__(
+        self, document: Json, storage: Storage, result_of: Callable[[str], object] | None, as_of_today: bool
+    ) -> None:
+        self._stand_ins: dict[str, object] = {
+            "leaf": self._leaf,
+            "class_of_main": functools.partial(class_of_main, as_of_today=as_of_today),
+        }
         self._document = document
         self._storage = storage
         self._result_of = result_of
@@ -82,7 +121,7 @@ class _Decoder:
             if isinstance(where, str)
             else self._storage.read(self._document["blobs"][where])
         )
-        return _Unpickler(io.BytesIO(data), self._leaf).load()
+        return _Unpickler(io.BytesIO(data), self._stand_ins).load()
 
     def _items(self, nodes: Any) -> Any:
         return map(self._node, nodes) if {list, dict} & set(map(type, nodes)) else nodes
@@ -102,12 +141,7 @@ class _Decoder:
             case "enum":
                 return self._classes[node["class"]][node["name"]]
             case "record":
-                kind, fields = self._classes[node["class"]], self._node(node["fields"])
-                if issubclass(kind, tuple):
-                    return tuple.__new__(kind, fields.values())
-                record = object.__new__(kind)
-                vars(record).update(fields)
-                return record
+                return _record(self._classes[node["class"]], self._node(node["fields"]))
         return self._leaf(node)
 
     def _leaf(self, node: Json) -> object:
@@ -125,9 +159,9 @@ class _Decoder:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, load_leaf: Callable[[Json], object]) -> None:
+    def __init__(self, file: io.BytesIO, stand_ins: dict[str, object]) -> None:
         super().__init__(file)
-        self._load_leaf = load_leaf
+        self._stand_ins = stand_ins
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._load_leaf if (module, name) == (__name__, "leaf") else super().find_class(module, name)
+        return (module == __name__ and self._stand_ins.get(name)) or super().find_class(module, name)

@@ -4,6 +4,8 @@ It walks an object as pickle would, but by content: sets and plain dicts in sort
 files by their bytes, and functions by their instructions.
 """
 
+import collections
+import contextlib
 import dataclasses
 import enum
 import marshal
@@ -11,8 +13,8 @@ import os
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple
 
 from oarlock._code.scan import WHOLE, Use, scan
 from oarlock._files import Data
@@ -24,6 +26,8 @@ from oarlock._values.storage import hash_of
 
 _BY_REPR = {str, bool, float, complex, types.NoneType}
 _LONGEST_TEXT = 64
+_MOST_FRAMES = 4000
+_AS_DICTS = collections.Counter, collections.defaultdict
 _DEFINED_AT_RUN_TIME = 1 << 9
 # What differs between two definitions of one class, or appears only once it has been used.
 _NOT_OF_CLASSES = {
@@ -42,6 +46,17 @@ _NOT_OF_CLASSES = {
 
 def digest_of(text: str) -> str:
     return hash_of(text.encode(errors="surrogatepass"))[:32]
+
+
+@contextlib.contextmanager
+def _deeper_recursion() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _MOST_FRAMES))
+    try:
+        yield
+    finally:
+        if limit < _MOST_FRAMES:
+            sys.setrecursionlimit(limit)
 
 
 def _is_found_by_name(value: Any) -> bool:
@@ -66,11 +81,13 @@ class Digester:
         self._arrays: list[Any] = []
 
     def digest(self, value: object) -> str:
-        try:
-            return digest_of(self._text(value, is_data=True))
-        except RecursionError:
-            # When in doubt, miss.
-            return os.urandom(16).hex()
+        # It takes more frames for each level of an object than pickle does.
+        with _deeper_recursion():
+            try:
+                return digest_of(self._text(value, is_data=True))
+            except RecursionError:
+                # When in doubt, miss.
+                return os.urandom(16).hex()
 
     def sharing(self) -> str:
         """Which of the tensors that it has met share memory, and how."""
@@ -121,11 +138,14 @@ class Digester:
             return self._join(kind.__name__, self._all(value, is_data))
         if kind is set or kind is frozenset:
             return self._join(kind.__name__, sorted(self._all(value, is_data)))
-        if kind is dict:
+        if kind is dict or kind in _AS_DICTS:
             pairs = list(zip(self._all(value, is_data), value.values(), strict=True))
             if is_data:
                 pairs.sort(key=lambda pair: pair[0])
-            return self._join("dict", (f"{key}:{self._text(item, is_data)}" for key, item in pairs))
+            return self._join(
+                kind.__name__ + self._text(getattr(value, "default_factory", None)),
+                (f"{key}:{self._text(item, is_data)}" for key, item in pairs),
+            )
         if kind is bytearray:
             return f"bytearray#{hash_of(memoryview(value))}"
         if arrays.is_array(value):
@@ -143,11 +163,14 @@ class Digester:
             return f"module {value.__name__}"
         if isinstance(value, type | types.FunctionType) or pickling.cached_function(value):
             return self._definition(value)
+        if isinstance(value, TypeVar | ParamSpec | TypeVarTuple):
+            return repr(value)
         if isinstance(value, enum.Enum):
             return self._join("enum", [self._text(kind), repr(value.name), self._text(value.value)])
         is_record = (
             dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") or hasattr(kind, "__pydantic_fields__")
         )
+        is_record = is_record or kind.__name__ in ("Namespace", "SimpleNamespace")
         return self._reduced(value, is_data and is_record)
 
     def _data(self, data: Data) -> str:
@@ -211,6 +234,12 @@ class Digester:
         if dataclasses.is_dataclass(kind) and str(kind.__doc__).startswith(f"{kind.__name__}("):
             # It was made from the fields, and may show their addresses.
             del members["__doc__"]
+        if decorators := members.get("__pydantic_decorators__"):
+            # Each names its class by its address.
+            groups = (getattr(decorators, field.name) for field in dataclasses.fields(decorators))
+            members["__pydantic_decorators__"] = [
+                (name, each.info) for group in groups for name, each in group.items()
+            ]
         members["__annotations__"] = getattr(kind, "__annotations__", {})
         texts = (f"{name}:{self._text(members[name])}" for name in sorted(members))
         return self._join("class", [self._text(type(kind)), self._text(kind.__bases__), *texts])
@@ -218,6 +247,9 @@ class Digester:
     def _function(self, function: Any) -> str:
         if inner := pickling.cached_function(function):
             return self._join("cached", [self._text(inner)])
+        if function.__code__.co_filename.startswith("<attrs generated"):
+            # It follows from the fields, and holds a hash that differs in each process.
+            return "generated"
         code = scan(function.__code__)
         texts = [
             code.digest,

@@ -40,9 +40,28 @@ def _empty_cache(parameters: dict[str, Any], qualified_name: str) -> Any:
     return cache
 
 
+# Set while a rank loads its task and its inputs.
+fills_main = False
+
+
+def globals_of_main(copied: dict[str, object]) -> dict[str, object]:
+    """A task and the functions among its inputs share their globals, as they do in the script.
+
+    Anywhere else a function gets its own, so that loading it changes nothing. Stored pickles name this function.
+    """
+    return vars(sys.modules["__main__"]) if fills_main else copied
+
+
+class _GlobalsOfMain:
+    def __reduce__(self) -> tuple[object, ...]:
+        main = vars(sys.modules["__main__"])
+        return globals_of_main, ({name: main[name] for name in ("__name__", "__package__") if name in main},)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = _GlobalsOfMain()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
@@ -50,6 +69,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if function := cached_function(obj):
             return _empty_cache, (obj.cache_parameters(), obj.__qualname__), {"__wrapped__": function}
+        if type(obj) is functools.cached_property:
+            # In Python 3.11 it holds a lock.
+            return type(obj), (obj.func,), {"attrname": obj.attrname}
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and vars(obj).get("__slots__") and reduced is not NotImplemented:
             # cloudpickle's copy would keep its attributes in a `__dict__`, which the class itself lacks.

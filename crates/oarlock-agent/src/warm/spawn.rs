@@ -17,7 +17,7 @@ use super::interpreter::Interpreter;
 use crate::rank::{Env, of_calling_gang, shared_by_ranks};
 
 const LOCAL_RANK_MACRO: &[u8] = b"${local_rank}";
-const RUN_TASK: &str = "from oarlock._rank.task import main; main()";
+const RUN_TASK: &str = "__import__('sys').modules['oarlock._rank.task'].main()";
 
 /// Sessions in which interpreters may be waiting. A fork stays in its server's until it runs.
 pub(super) type Sessions = Rc<RefCell<HashMap<i32, Weak<()>>>>;

@@ -1,7 +1,7 @@
 //! This machine's CPUs, memory and GPUs: how large a job is on it, and when the job gets its share.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::time::Duration;
 
@@ -38,6 +38,10 @@ pub(super) struct Fitted {
 }
 
 impl Fitted {
+    pub(super) fn env(&self) -> &BTreeMap<String, String> {
+        &self.spec.env
+    }
+
     pub(super) fn job(&self, machine: &Machine, program: Program, gpus: &[String]) -> Job {
         let mut spec = JobSpec { program, ..self.spec.clone() };
         if !gpus.is_empty() && gpus != machine.scheduler.borrow().machine.gpus {

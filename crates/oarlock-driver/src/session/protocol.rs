@@ -88,6 +88,8 @@ pub(super) enum Kind {
     Command,
     /// A task that is submitted, and needs nobody afterwards.
     Submission,
+    /// Another driver's run, for which this one only runs the calls of a rank that has lost that driver.
+    Borrowed,
 }
 
 /// Where a call is made.

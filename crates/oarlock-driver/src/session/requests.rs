@@ -139,7 +139,7 @@ impl Driver {
             // The rank has lost the driver that started it, and has started this one.
             let stored = self.watcher(&scope.run).await?.run.clone();
             run = self.open_runs().into_iter().find(is_it).or_else(|| {
-                let run = Rc::new(RunState::new(stored, scope.generation, Kind::Workflow, false));
+                let run = Rc::new(RunState::new(stored, scope.generation, Kind::Borrowed, false));
                 self.open(&run);
                 Some(run)
             });

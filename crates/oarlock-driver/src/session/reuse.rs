@@ -3,8 +3,9 @@
 use std::io::ErrorKind;
 
 use oarlock_os::off_loop;
-use oarlock_store::{CacheKey, JobView, Owner, Status, Store, Take, uses};
-use oarlock_types::{Parts, Setting, Uses, Value};
+use oarlock_store::uses::Surroundings;
+use oarlock_store::{CacheKey, JobView, Owner, Status, Store, Take};
+use oarlock_types::{Parts, Uses, Value};
 use tokio::time::Instant;
 
 use super::run::RunState;
@@ -23,8 +24,8 @@ pub(super) type Found = Result<Stored, Vec<String>>;
 
 impl Stored {
     /// Blocks. What it accepts is whole, on this machine, and safe from `gc`.
-    fn check(self, store: &Store, job: &str, setting: &Setting) -> Result<Found, Error> {
-        let changes = uses::changes(setting, &self.uses);
+    fn check(self, store: &Store, job: &str, around: &Surroundings) -> Result<Found, Error> {
+        let changes = around.changes(&self.uses);
         if !changes.is_empty() {
             return Ok(Err(changes));
         }
@@ -48,18 +49,16 @@ pub(super) async fn in_cache(
     job: &str,
     task: &str,
     parts: &Parts,
-    setting: &Setting,
+    around: &Surroundings,
 ) -> Result<Found, Error> {
-    let (store, job, key, parts, setting) =
-        (store.clone(), job.to_owned(), CacheKey::new(task, parts), parts.clone(), setting.clone());
+    let (store, job, key, parts, around) =
+        (store.clone(), job.to_owned(), CacheKey::new(task, parts), parts.clone(), around.clone());
     let found = off_loop(move || match store.cached(&key)? {
         Some(entry) => {
-            Stored { from: entry.job, value: entry.value, uses: entry.uses }.check(&store, &job, &setting)
+            Stored { from: entry.job, value: entry.value, uses: entry.uses }.check(&store, &job, &around)
         }
         None => Ok(Err(match store.nearest(&key)? {
-            Some(nearest) => {
-                [differences(&nearest.parts, &parts), uses::changes(&setting, &nearest.uses)].concat()
-            }
+            Some(nearest) => [differences(&nearest.parts, &parts), around.changes(&nearest.uses)].concat(),
             None => Vec::new(),
         })),
     });
@@ -118,7 +117,7 @@ pub(super) async fn before_resume(
     run: &RunState,
     job: &str,
     key: &str,
-    setting: &Setting,
+    around: &Surroundings,
     since: Instant,
     picked_up: impl Fn(),
 ) -> Result<Past, Error> {
@@ -147,9 +146,9 @@ pub(super) async fn before_resume(
     let (next_attempt, found) = settled.await?;
     let found = match found {
         Some(Ok(Take { value, uses, .. })) => {
-            let (store, job, setting) = (run.watcher.run.store.clone(), job.to_owned(), setting.clone());
+            let (store, job, around) = (run.watcher.run.store.clone(), job.to_owned(), around.clone());
             Some(
-                off_loop(move || Stored { from: job.clone(), value, uses }.check(&store, &job, &setting))
+                off_loop(move || Stored { from: job.clone(), value, uses }.check(&store, &job, &around))
                     .await?,
             )
         }

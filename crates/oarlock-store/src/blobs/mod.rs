@@ -3,6 +3,7 @@
 mod hash;
 pub(crate) mod pins;
 mod tree;
+mod view;
 
 use std::collections::{HashMap, HashSet};
 use std::fs::Permissions;
@@ -17,12 +18,17 @@ use tempfile::NamedTempFile;
 
 pub use self::hash::Hash;
 pub use self::pins::Owner;
+pub use self::tree::Tree;
 pub(crate) use self::tree::{MOST_FILES, Reference, TreeFile};
-pub use self::tree::{Placed, Tree};
+pub use self::view::Placed;
 use crate::objects::{Directory, Objects, absent_is_none};
 
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const VIEWS: &str = "views";
+/// For callers, whatever their run.
+pub(crate) const SHARED_VIEWS: &str = "views/shared";
+/// The file in a view that lists its blobs.
+pub(crate) const CONTENTS: &str = ".oarlock-blobs";
 
 pub(crate) fn key(hash: &str) -> String {
     format!("{BLOBS}/{}/{hash}", hash.get(..2).unwrap_or_default())

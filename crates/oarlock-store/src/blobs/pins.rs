@@ -23,12 +23,9 @@ pub(crate) const DOOM_LASTS: SignedDuration = SignedDuration::from_mins(10);
 pub struct Owner(pub String);
 
 impl Owner {
-    /// The directory of a run's pins and views, and this owner's name in it.
-    pub(crate) fn place(&self) -> (&str, &str) {
-        match split_job_id(&self.0) {
-            (run, "") => (run, "run"),
-            parts => parts,
-        }
+    /// Its run's id and its own part, if it is a job.
+    pub(crate) fn job(&self) -> Option<(&str, &str)> {
+        Some(split_job_id(&self.0)).filter(|(_, own)| !own.is_empty())
     }
 }
 
@@ -49,7 +46,7 @@ pub(crate) fn pin<'a>(
     if hashes.is_empty() {
         return Ok(());
     }
-    let (run, name) = owner.place();
+    let (run, name) = owner.job().unwrap_or((&owner.0, "run"));
     objects.put(&format!("{PINS}/{run}/{name}.{}", crate::unique_name()?), hashes.join("\n").as_bytes())?;
     for listed in objects.list(DOOMED)? {
         let threatens = |doom: Doom| {

@@ -1,25 +1,23 @@
-//! A `File` or `Dir` as blobs, and back.
+//! A `File` or `Dir` as blobs.
 
-use std::fs::{Metadata, Permissions};
+use std::fs::Metadata;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use fs_err::{self as fs, File};
 use oarlock_types::Blob;
 use serde::{Deserialize, Serialize};
 
-use super::{Blobs, Hash, Owner, VIEWS, key};
+use super::{Blobs, Hash, Owner};
 use crate::objects::{Objects, side_by_side};
 
 pub(crate) const MOST_FILES: usize = 1_000_000;
-/// Up to this size, each reader gets a copy of its own. Beyond it, they share the blobs through links.
-const COPIED: u64 = 16 << 20;
 /// File times are coarse, so one that changed this lately may change again unseen.
 const SETTLED: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tree {
     pub name: String,
     pub(crate) files: Vec<TreeFile>,
@@ -27,7 +25,7 @@ pub struct Tree {
     pub(crate) directories: Option<Vec<String>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TreeFile {
     pub(crate) path: String,
     pub(crate) blob: Blob,
@@ -45,7 +43,7 @@ pub(crate) struct Reference {
 
 /// A file's device, inode, size, time of writing and time of any change.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Stamp(u64, u64, u64, (i64, i64), Option<(i64, i64)>);
+pub(super) struct Stamp(u64, pub(super) u64, u64, (i64, i64), Option<(i64, i64)>);
 
 impl Stamp {
     fn of(file: &Metadata) -> Self {
@@ -59,15 +57,9 @@ impl Stamp {
     }
 
     /// Each new link to a blob counts as a change.
-    fn of_link(file: &Metadata) -> Self {
+    pub(super) fn of_link(file: &Metadata) -> Self {
         Self { 4: None, ..Self::of(file) }
     }
-}
-
-/// A tree that was laid out for a reader.
-pub struct Placed {
-    pub path: PathBuf,
-    links: Vec<(PathBuf, Stamp, Blob)>,
 }
 
 struct Listing {
@@ -75,7 +67,7 @@ struct Listing {
     directories: Vec<String>,
 }
 
-fn refuse<T>(path: &Path, problem: &str) -> io::Result<T> {
+pub(super) fn refuse<T>(path: &Path, problem: &str) -> io::Result<T> {
     Err(io::Error::new(ErrorKind::InvalidInput, format!("{} {problem}", path.display())))
 }
 
@@ -168,51 +160,18 @@ impl Blobs {
         }
         self.adopt(to, blob)
     }
-
-    /// Lays the tree out under its own name, read-only, in a new directory that goes with `owner`.
-    pub fn place(&self, owner: &Owner, tree: &Tree) -> io::Result<Placed> {
-        let (run, name) = owner.place();
-        let view = self.directory.0.join(VIEWS).join(run).join(name).join(crate::unique_name()?);
-        let shared = tree.files.iter().map(|file| file.blob.size).sum::<u64>() > COPIED;
-        self.lay_out(tree, &below(&view, &tree.name)?, shared, 0o444)
-    }
-
-    pub(crate) fn lay_out(&self, tree: &Tree, root: &Path, shared: bool, mode: u32) -> io::Result<Placed> {
-        fs::create_dir_all(root.parent().unwrap_or(root))?;
-        tree.directories.iter().flatten().try_for_each(|name| fs::create_dir_all(below(root, name)?))?;
-        let lay = |file: &TreeFile| {
-            let (mut from, to) = (self.open(&file.blob)?, below(root, &file.path)?);
-            // A file system limits the links to one file, which many empty ones can reach.
-            if shared && !file.executable && std::fs::hard_link(from.path(), &to).is_ok() {
-                return Ok(Some((to, Stamp::of_link(&from.metadata()?), file.blob.clone())));
-            }
-            let mut to = File::create_new(&to)?;
-            io::copy(from.file_mut(), to.file_mut())?;
-            to.set_permissions(Permissions::from_mode(mode | if file.executable { 0o111 } else { 0 }))?;
-            io::Result::Ok(None)
-        };
-        let links = side_by_side(self.directory.width(), &tree.files, lay).into_iter();
-        let links = links.filter_map(Result::transpose).collect::<io::Result<Vec<_>>>()?;
-        self.known().files.extend(links.iter().map(|(_, stamp, blob)| (*stamp, blob.clone())));
-        Ok(Placed { path: root.into(), links })
-    }
-
-    /// A shared file that was written to, as root can despite its mode. Its blob is removed.
-    pub fn spoiled(&self, placed: &Placed) -> io::Result<Option<PathBuf>> {
-        let changed = |(path, stamp, _): &&(PathBuf, Stamp, Blob)| {
-            path.metadata().is_ok_and(|now| now.ino() == stamp.1 && Stamp::of_link(&now) != *stamp)
-        };
-        let spoiled: Vec<_> = placed.links.iter().filter(changed).collect();
-        self.directory.delete(&spoiled.iter().map(|(_, _, blob)| key(&blob.hash)).collect::<Vec<_>>())?;
-        Ok(spoiled.first().map(|(path, ..)| path.clone()))
-    }
 }
 
-/// Names come from the store or from a bucket, and must not lead out of `root`.
-fn below(root: &Path, name: &str) -> io::Result<PathBuf> {
-    match Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
-        true if name.is_empty() => Ok(root.into()),
-        true => Ok(root.join(name)),
-        false => refuse(name.as_ref(), "is no name for a file inside a directory"),
+impl Tree {
+    /// A bucket lists its objects in another order than a directory is walked in.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        let sorted = |tree: &Self| {
+            let (mut files, mut directories) =
+                (tree.files.clone(), tree.directories.clone().unwrap_or_default());
+            files.sort_by(|a, b| a.path.cmp(&b.path));
+            directories.sort();
+            (files, directories)
+        };
+        sorted(self) == sorted(other)
     }
 }

@@ -35,7 +35,7 @@ impl Life {
             generation: self.run.generation,
             job: self.job.id.clone(),
             key: ready.key,
-            cache: task.cache.then_some(ready.parts),
+            cache: task.cache.then(|| (ready.parts, call.inputs.clone())),
             holds: ready.holding.clone(),
             tethered: self.run.kind == Kind::Call,
             setting: task.setting.clone(),

@@ -1,6 +1,7 @@
 //! What comes before a job runs: its inputs, the search for a stored result, and its turn.
 
 use oarlock_os::off_loop;
+use oarlock_store::uses::Surroundings;
 use oarlock_store::{CacheKey, Owner, Status};
 use oarlock_types::{Event, Failure, FailureKind, Outcome, Parts, Value, short_job_id};
 use serde_json::json;
@@ -20,6 +21,7 @@ impl Life {
         };
         let parts = self.parts(call, &results);
         let key = CacheKey::new(&task.name, &parts).whole;
+        let around = Surroundings { setting: task.setting.clone(), env: fitted.env().clone() };
         let (mut reasons, mut first_attempt) = (Vec::new(), 0);
         if let Some(resumed) = self.run.resumed {
             // A parent that was picked up may have submitted this job since.
@@ -28,8 +30,7 @@ impl Life {
                 self.tell("is still running, and is picked up");
                 self.set_status(Status::Running);
             };
-            let past =
-                reuse::before_resume(&self.run, &self.job.id, &key, &task.setting, since, picked_up).await?;
+            let past = reuse::before_resume(&self.run, &self.job.id, &key, &around, since, picked_up).await?;
             self.set_status(Status::Pending);
             match past.found {
                 Some(Ok(stored)) => return Ok(Err(self.reuse(key, stored, "had finished"))),
@@ -42,8 +43,7 @@ impl Life {
         if task.cache && scope.no_cache {
             reasons.push("the run was told not to use the cache".into());
         } else if task.cache {
-            match reuse::in_cache(&self.driver.store, &self.job.id, &task.name, &parts, &task.setting).await?
-            {
+            match reuse::in_cache(&self.driver.store, &self.job.id, &task.name, &parts, &around).await? {
                 Ok(stored) => return Ok(Err(self.reuse(key, stored, "is cached"))),
                 Err(more) => reasons.extend(more),
             }

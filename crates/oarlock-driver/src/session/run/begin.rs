@@ -120,7 +120,7 @@ impl Driver {
                 };
                 if asked.cover(state.generation, "") {
                     // The run ends now, even if its workflow is busy with something else.
-                    match state.name.is_empty() {
+                    match state.kind == Kind::Borrowed {
                         true => state.stop(Interrupt::Signal(Signal::TERM)),
                         false => driver.end(&state, End::Interrupted(Signal::TERM)),
                     }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Owner, Status};
-use oarlock_types::{Conclusion, duration};
+use oarlock_types::{Conclusion, counted, duration};
 use tokio::task::spawn_local;
 
 use super::{Closing, RunState};
@@ -18,7 +18,25 @@ impl Driver {
     pub(in crate::session) fn end(self: &Rc<Self>, run: &Rc<RunState>, how: End) {
         match how {
             End::Interrupted(signal) => run.stop(Interrupt::Signal(signal)),
-            End::Raised(_) => run.drop_queued_jobs(),
+            // Said at once, since the jobs that are running may take hours.
+            End::Raised(ref error) => {
+                let running =
+                    run.jobs.borrow().values().filter(|job| job.status.get() == Status::Running).count();
+                if running > 0 && run.stopping.get().is_none() {
+                    let jobs = counted(running as u64, "running job");
+                    self.live.print(format!(
+                        "error: {}\n",
+                        error.replace(|c: char| c.is_control() && c != '\n', " ")
+                    ));
+                    self.live.say(format!(
+                        "waiting for {jobs}, which a resume can use; Ctrl-C stops the wait and them"
+                    ));
+                }
+                run.drop_queued_jobs();
+                if run.stopping.get().is_none() {
+                    run.conclude(Conclusion::Failed { error: error.clone() });
+                }
+            }
             End::Returned(_) | End::AsItsJob => {}
         }
         if !run.is_ending.replace(true) {
@@ -29,9 +47,9 @@ impl Driver {
     /// The process that began the run has exited or was killed.
     pub(in crate::session) fn lose_caller(self: &Rc<Self>, run: &Rc<RunState>) {
         match run.kind {
-            Kind::Submission => {}
+            Kind::Submission | Kind::Borrowed => {}
             Kind::Call => run.stop(Interrupt::Abandon),
-            _ if run.stopping.get().is_some() || run.name.is_empty() => {}
+            _ if run.stopping.get().is_some() => {}
             // Said at once, so that a resume need not wait for the jobs that go on.
             Kind::Workflow | Kind::Command => {
                 let error = format!(
@@ -44,8 +62,9 @@ impl Driver {
             }
         }
         if !run.is_ending.replace(true) {
-            // Without a name, this driver only served a rank's calls, and the run is not its to conclude.
-            spawn_local(self.clone().close(run.clone(), (!run.name.is_empty()).then_some(End::AsItsJob)));
+            spawn_local(
+                self.clone().close(run.clone(), (run.kind != Kind::Borrowed).then_some(End::AsItsJob)),
+            );
         }
     }
 
@@ -62,7 +81,6 @@ impl Driver {
             |ending: &Ending| Conclusion::Failed { error: ending.report.clone().unwrap_or_default() };
         let conclusion = how.map(|how| match (how, jobs.first().and_then(ending), &unobserved) {
             _ if run.stopping.get().is_some() => Conclusion::Cancelled,
-            (End::Raised(error), ..) => Conclusion::Failed { error },
             (End::AsItsJob, Some(first), _) if first.status == Status::Failed => failed(&first),
             (_, _, Some(unobserved)) => failed(unobserved),
             (End::Returned(result), ..) => Conclusion::Succeeded { result },
@@ -71,18 +89,12 @@ impl Driver {
             }
             _ => Conclusion::Cancelled,
         });
-        let mut status = Status::Cancelled;
-        if let Some(conclusion) = conclusion.filter(|_| !run.is_concluded.get()) {
-            let conclusion = self.secure(&run, conclusion).await;
-            status = match conclusion {
-                Conclusion::Succeeded { .. } => Status::Succeeded,
-                Conclusion::Failed { .. } => Status::Failed,
-                Conclusion::Cancelled => Status::Cancelled,
-            };
-            run.conclude(conclusion);
+        if let Some(conclusion) = conclusion.filter(|_| run.concluded.get().is_none()) {
+            run.conclude(self.secure(&run, conclusion).await);
         }
+        let status = run.concluded.get().unwrap_or(Status::Cancelled);
         self.file_away(&run).await;
-        if run.has_many_jobs() && !run.name.is_empty() {
+        if run.has_many_jobs() {
             if self.live.can_redraw.get() && !jobs.is_empty() {
                 self.live.print(run.table.borrow().lines().join("\n"));
             }

@@ -48,7 +48,7 @@ pub(super) struct RunState {
     /// How many calls have been recorded, and how many of them are known to be in the store.
     calls: Cell<(u64, u64)>,
     is_ending: Cell<bool>,
-    is_concluded: Cell<bool>,
+    concluded: Cell<Option<Status>>,
     name: String,
     began: Instant,
 }
@@ -70,7 +70,7 @@ impl RunState {
             unfinished: watch::Sender::new(0),
             calls: Cell::default(),
             is_ending: Cell::new(false),
-            is_concluded: Cell::new(false),
+            concluded: Cell::new(None),
             name: String::new(),
             began: Instant::now(),
         }
@@ -149,7 +149,12 @@ impl RunState {
     }
 
     fn conclude(&self, conclusion: Conclusion) {
-        if !self.is_concluded.replace(true) {
+        if self.concluded.get().is_none() {
+            self.concluded.set(Some(match conclusion {
+                Conclusion::Succeeded { .. } => Status::Succeeded,
+                Conclusion::Failed { .. } => Status::Failed,
+                Conclusion::Cancelled => Status::Cancelled,
+            }));
             self.record(None, Event::Finished(conclusion));
         }
     }
