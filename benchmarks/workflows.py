@@ -109,8 +109,9 @@ def chain(trials: int) -> Iterator[Row]:
         )
 
 
-# The least that a process for each job can cost: a bare interpreter that only forks, on every CPU.
-FORKS = """
+# What a process for each job costs at the least, and in the standard library.
+REFERENCES = {
+    "1,000 bare forks": """
 import os
 cpus = len(os.sched_getaffinity(0))
 for _ in range(cpus):
@@ -120,25 +121,31 @@ for _ in range(cpus):
         os._exit(0)
 for _ in range(cpus):
     os.wait()
-"""
+""",
+    "`Pool(maxtasksperchild=1)`": """
+import multiprocessing
+multiprocessing.get_context("fork").Pool(maxtasksperchild=1).map(abs, range(1000), 1)
+""",
+}
 
 
 def fan(trials: int) -> Iterator[Row]:
     def measure(subject: str, count: int = 1000) -> list[float]:
         with home() as directory:
-            if subject != "forks":
+            if subject not in REFERENCES:
                 return [timed(subject, "fan", count, count * (count + 1) // 2, directory)]
             began = time.monotonic()
-            start([sys.executable, "-c", FORKS], directory).communicate()
+            start([sys.executable, "-c", REFERENCES[subject]], directory).communicate()
             return [time.monotonic() - began]
 
     subjects = "python", *CACHING_PEERS
-    *times, forks = medians(trials, measure, *subjects, "forks")
+    *times, forks, pool = medians(trials, measure, *subjects, *REFERENCES)
     # It takes minutes, so once will do.
     named = dict(zip(subjects, times, strict=True)) | {"metaflow": measure("metaflow")[0]}
     name, ours = "`.map` over 1,000 trivial tasks", times[0]
     yield from compared(name, named, 5)
-    yield name, f"{ours:.2f} s", f"1,000 bare forks {forks:.2f} s", "(10 s)", ours < 10
+    beside = ", ".join(f"{what} {took:.2f} s" for what, took in zip(REFERENCES, (forks, pool), strict=True))
+    yield name, f"{ours:.2f} s", beside, "(10 s)", ours < 10
     [many] = medians(min(trials, 2), lambda subject: measure(subject, 10_000), "python")
     yield (
         "`.map` over 10,000",

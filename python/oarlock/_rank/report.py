@@ -28,7 +28,7 @@ def install(channel: Channel) -> None:
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # Printed first: once the agent knows, it may stop this process.
         try:
-            print_exception(kind, error.with_traceback(_users_part(trace)), error.__traceback__)
+            print_exception(kind, error.with_traceback(_users_part(error, trace)), error.__traceback__)
         finally:
             report()
 
@@ -44,12 +44,17 @@ def dump_stack_on_crash() -> None:
     faulthandler.enable(os.dup(2))
 
 
-def _users_part(trace: TracebackType | None) -> TracebackType | None:
+def _is_fatal(error: BaseException) -> bool:
+    errors = sys.modules.get("oarlock._errors")
+    return errors is not None and isinstance(error, errors.Fatal)
+
+
+def _users_part(error: BaseException, trace: TracebackType | None) -> TracebackType | None:
     """Without the frames through which a task was called."""
     rest = trace
     while rest and rest.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<string>")):
         rest = rest.tb_next
-    return rest or trace
+    return rest or (None if _is_fatal(error) else trace)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -61,12 +66,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _describe(error: BaseException) -> dict[str, object]:
-    errors = sys.modules.get("oarlock._errors")
     *_, first = _chain(error)
-    text = "".join(traceback.format_exception(type(error), error, _users_part(error.__traceback__)))
+    text = "".join(traceback.format_exception(type(error), error, _users_part(error, error.__traceback__)))
     return {
         "name": type(error).__name__,
         "traceback": text if len(text) <= 2 * _LONGEST else text[:_LONGEST] + text[-_LONGEST:],
         "first_error": "".join(traceback.format_exception_only(first))[:_LONGEST],
-        "fatal": errors is not None and isinstance(error, errors.Fatal),
+        "fatal": _is_fatal(error),
     }
