@@ -12,7 +12,7 @@ export PYO3_PYTHON := $(BIN)/python
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.dev install
+test: $(VENV)/.dev install $(VENV)/.horovod
 	cargo test --workspace --locked --quiet
 	$(BIN)/pytest -n 2 -m 'not s3' $(PYTEST_ARGS)
 
@@ -37,7 +37,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: $(VENV)/.dev install $(addprefix $(VENV)/peers/,flytekit flyte metaflow)
+bench: $(VENV)/.dev install $(VENV)/.horovod $(addprefix $(VENV)/peers/,flytekit flyte metaflow)
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 install: $(VENV)/.wheel
@@ -49,6 +49,11 @@ $(VENV)/.tools:
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.tools pyproject.toml
 	$(INSTALL) --group $*
+	touch $@
+
+# PyPI has only its source, which takes minutes to build.
+$(VENV)/.horovod: python/oarlock/build_horovod.py | $(VENV)/.dev install
+	$(BIN)/python -m oarlock.build_horovod
 	touch $@
 
 # Each in an environment of its own, so that none is slowed by what the others install.

@@ -6,13 +6,27 @@ import platform
 from importlib.metadata import version
 
 from launching import imports, memory, recovery, start, step_time
+from training import loading, prepared, table_memory
 from workflows import chain, fan, hand_over, listing
 
 
 def main() -> None:
     benchmarks = {
         each.__name__: each
-        for each in (recovery, start, memory, step_time, imports, chain, fan, hand_over, listing)
+        for each in (
+            recovery,
+            start,
+            memory,
+            step_time,
+            imports,
+            chain,
+            fan,
+            hand_over,
+            listing,
+            loading,
+            table_memory,
+            prepared,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))

@@ -8,14 +8,21 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-pytestmark = pytest.mark.frameworks
+pytestmark = [
+    pytest.mark.frameworks,
+    pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist"),
+]
+
+
+def copy(project, example):
+    shutil.copy(EXAMPLES / "fashion_mnist.py", project.dir)
+    return Path(shutil.copy(EXAMPLES / example, project.dir / "flow.py"))
 
 
 @pytest.mark.stores
-@pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_fashion_pipeline_trains_plots_and_reruns_only_what_changed(project):
-    flow = Path(shutil.copy(EXAMPLES / "fashion_pipeline.py", project.dir / "flow.py"))
-    args = "main", "--data", FASHION, "--hp.samples=6000"
+    flow = copy(project, "fashion_pipeline.py")
+    args = "main", "--data", FASHION, "--hp.steps=50"
     first = project.result(*args)
     assert first["result"]["trained"]["accuracies"][-1] > 0.7
     [attempt] = first["jobs"][0]["attempts"]
@@ -37,3 +44,30 @@ def test_the_fashion_pipeline_trains_plots_and_reruns_only_what_changed(project)
     """
     logged = json.loads(project.run("python", project.write("check.py", check)).out)
     assert logged == pytest.approx(first["result"]["trained"]["accuracies"])
+
+
+def test_all_strategies_reach_one_accuracy(project):
+    copy(project, "strategies.py")
+    args = (
+        "main",
+        "--config",
+        EXAMPLES / "strategies.yaml",
+        "--data",
+        FASHION,
+        "--hp.epochs=1",
+        "--hp.steps=40",
+    )
+    results = [
+        project.result(*args, "--strategy", each)["result"]
+        for each in ("ddp", "fsdp", "deepspeed", "horovod")
+    ]
+    assert results[0]["accuracy"] > 0.65
+    assert [each["accuracy"] for each in results] == pytest.approx([results[0]["accuracy"]] * 4, abs=0.01)
+    assert all(len(each["epoch_seconds"]) == 1 and each["peak_memory_mib"] > 100 for each in results)
+
+
+def test_finetuning_follows_its_job_and_deletes_it(project):
+    copy(project, "finetune.py")
+    run = project.result("main", "--data", FASHION, "--samples", 768, "--epochs", 2)
+    assert run["result"]["accuracy"] > 0.5
+    assert "epoch 1: mean evaluation loss" in run["result"]["log"]

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from oarlock._files import Dir, File
     from oarlock._job import Job
     from oarlock._options import Resources, Torch
+    from oarlock._table import Table
     from oarlock._task import Task, Workflow, task, workflow
 else:
     _HOMES = {
@@ -16,6 +17,7 @@ else:
         "_files": ("Dir", "File"),
         "_job": ("Job",),
         "_options": ("Resources", "Torch"),
+        "_table": ("Table",),
         "_task": ("Task", "Workflow", "task", "workflow"),
     }
 
@@ -40,6 +42,7 @@ __all__ = [
     "Job",
     "OarlockError",
     "Resources",
+    "Table",
     "Task",
     "TaskFailed",
     "Torch",

@@ -88,7 +88,7 @@ impl Agent {
             children: self.children.clone(),
             pool: pool.clone(),
             output: output.clone(),
-            variables: Variables::new(spec.clone(), run, route, output.log_dir()),
+            variables: Variables::new(spec.clone(), run, route, port, output.log_dir()),
             lifelines: self.lifelines.clone(),
             store: store.clone(),
             reports,

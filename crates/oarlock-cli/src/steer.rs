@@ -166,6 +166,9 @@ pub(crate) fn gc(args: &GcArgs) -> Result<(), Error> {
     let collection =
         Collection { older_than: args.older_than, whole_cache: args.cache, dry_run: args.dry_run };
     let collected = args.place.store()?.collect(&collection)?;
+    if let Some(age) = args.cache.then_some(Duration::ZERO).or(args.older_than).filter(|_| !args.dry_run) {
+        oarlock_data::table::tidy(age)?;
+    }
     if args.json {
         return Ok(print_json(&collected)?);
     }

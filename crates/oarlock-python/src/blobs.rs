@@ -11,7 +11,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-fn slices(parts: &[PyBuffer<u8>]) -> PyResult<Vec<&[u8]>> {
+pub(crate) fn slices(parts: &[PyBuffer<u8>]) -> PyResult<Vec<&[u8]>> {
     let slice = |part: &PyBuffer<u8>| match part.len_bytes() {
         _ if !part.is_c_contiguous() => Err(PyValueError::new_err("the buffer is not contiguous")),
         0 => Ok(&[][..]),

@@ -1,6 +1,7 @@
 //! The `oarlock._native` extension: conversions, and no logic.
 
 mod blobs;
+mod data;
 
 #[pyo3::pymodule]
 mod _native {
@@ -15,6 +16,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::blobs::{Blobs, Mapping, Placed, hash_parts};
+    #[pymodule_export]
+    use crate::data::{Epoch, Table, tables_directory, write_table};
 
     /// Runs the `oarlock` command, which takes the process over: its signals and its children. Returns the exit
     /// status, or as JSON a command that is Python's to run.

@@ -128,11 +128,13 @@ pub struct TorchSpec {
     /// `TORCHELASTIC_RUN_ID`, when it is not the run's own id.
     pub rendezvous_id: Option<String>,
     pub virtual_local_rank: bool,
+    /// Ranks get `horovodrun`'s variables too.
+    pub horovod: bool,
 }
 
 impl Default for TorchSpec {
     fn default() -> Self {
-        Self { role: "default".into(), rendezvous_id: None, virtual_local_rank: false }
+        Self { role: "default".into(), rendezvous_id: None, virtual_local_rank: false, horovod: false }
     }
 }
 

@@ -22,7 +22,7 @@ from oarlock._rank.step import Changes, Step
 # Parsing more than this would take longer than preloading saves.
 _MOST_SOURCE = 2_000_000
 # Making an optimizer imports `torch._dynamo`, which takes as long as PyTorch itself.
-_NEEDS_DYNAMO = re.compile(rb"optim|DistributedDataParallel|torch\.compile")
+_NEEDS_DYNAMO = re.compile(rb"optim|oarlock\.torch|DistributedDataParallel|torch\.compile")
 
 
 class Scope:
@@ -299,6 +299,8 @@ class _Reader:
 
     def _import(self, name: str, names: list[str], certain: bool) -> Value:
         package = name.partition(".")[0]
+        if f"{name}.".startswith("oarlock.torch.") or (name == "oarlock" and "torch" in names):
+            self._import("torch", [], certain)
         origin = origin_of(package)[0] if package not in ("__main__", "oarlock") else "standard"
         if origin == "own":
             return self._own_module(name, certain)

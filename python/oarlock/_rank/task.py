@@ -145,6 +145,8 @@ class _Rank:
         new = {*itertools.takewhile(__name__.__ne__, reversed(sys.modules))} - self.sources.packages
         libraries = {name for name in new if "." not in name and getattr(sys.modules[name], "__spec__", None)}
         names = (libraries | set(self._header.libraries)) - _ALWAYS_THERE
+        # Its loader and its tables shape a result, as the rest of it does not.
+        names |= {"oarlock"} if new & {"oarlock.torch", "oarlock._table"} else set()
         for uses in {"libraries": dict.fromkeys(names, "")}, *self.sources.uses():
             self.scope.note(uses)
         self.product["uses"] = self.scope.uses

@@ -17,7 +17,7 @@ use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::torch_store::{self, TorchStore};
-use super::{handshake, network};
+use super::{handshake, horovod, network};
 use crate::Notices;
 use crate::products::Products;
 
@@ -34,6 +34,7 @@ struct Host {
     nodes: RefCell<BTreeMap<NodeId, Sender<Order>>>,
     last_id: Cell<u64>,
     torch_store: RefCell<Rc<TorchStore>>,
+    horovod: RefCell<Rc<horovod::Rendezvous>>,
     address: RefCell<StoreAddress>,
     products: Rc<RefCell<Products>>,
 }
@@ -57,6 +58,7 @@ pub(super) fn run(
         nodes: RefCell::default(),
         last_id: Cell::new(NodeId::HOST.0),
         torch_store: RefCell::default(),
+        horovod: RefCell::default(),
         products,
         address: RefCell::new(StoreAddress { port, served, coordinator_ip: None }),
     });
@@ -99,7 +101,7 @@ impl Host {
             }
             Command::Publish(event) => {
                 if matches!(event, Event::AttemptStarted { .. }) {
-                    self.renew_torch_store();
+                    self.renew_rendezvous();
                     self.products.take();
                 }
                 let order = Order::Record(event);
@@ -109,8 +111,9 @@ impl Host {
     }
 
     /// No attempt sees a key of an earlier one.
-    fn renew_torch_store(&self) {
+    fn renew_rendezvous(&self) {
         self.torch_store.take();
+        self.horovod.take();
         let mut address = self.address.borrow_mut();
         if !address.served
             && let Ok(free) = std::net::TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr())
@@ -134,6 +137,10 @@ impl Host {
         network::tune(&stream)?;
         let mut first = [0];
         timeout(GREETING_PATIENCE, stream.peek(&mut first)).await??;
+        if horovod::begins_request(first[0]) {
+            let rendezvous = self.horovod.borrow().clone();
+            return timeout(GREETING_PATIENCE, rendezvous.serve(stream)).await?;
+        }
         if first[0] != handshake::GREETING[0] {
             let store = self.torch_store.borrow().clone();
             if let Err(torch_store::Error::Unknown(request)) = store.serve(stream).await {

@@ -1,6 +1,7 @@
 //! How nodes find each other: one hosts the coordinator, and the others connect to it.
 
 mod handshake;
+mod horovod;
 mod host;
 mod network;
 mod torch_store;

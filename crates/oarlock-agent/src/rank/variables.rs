@@ -43,12 +43,15 @@ pub(crate) fn per_rank_names(spec: &NodeSpec) -> Vec<&'static str> {
     if spec.job.torch.is_some() {
         names.extend(BY_RANK.into_iter().chain(RENDEZVOUS));
     }
+    if spec.job.torch.as_ref().is_some_and(|torch| torch.horovod) {
+        names.extend(HOROVOD);
+    }
     names
 }
 
 /// What a task must not inherit from the gang whose rank called it.
 pub(crate) fn of_calling_gang() -> impl Iterator<Item = &'static str> {
-    let names = BY_RANK.into_iter().chain(RENDEZVOUS).chain(["LOCAL_WORLD_SIZE"]);
+    let names = BY_RANK.into_iter().chain(RENDEZVOUS).chain(HOROVOD).chain(["LOCAL_WORLD_SIZE"]);
     names.filter(|_| std::env::var_os(variables::CONTEXT).is_some())
 }
 
@@ -66,6 +69,20 @@ const BY_RANK: [&str; 11] = [
     "TORCHELASTIC_ERROR_FILE",
 ];
 
+const HOROVOD: [&str; 11] = [
+    "HOROVOD_RANK",
+    "HOROVOD_SIZE",
+    "HOROVOD_LOCAL_RANK",
+    "HOROVOD_LOCAL_SIZE",
+    "HOROVOD_CROSS_RANK",
+    "HOROVOD_CROSS_SIZE",
+    "HOROVOD_HOSTNAME",
+    "HOROVOD_CONTROLLER",
+    "HOROVOD_CPU_OPERATIONS",
+    "HOROVOD_GLOO_RENDEZVOUS_ADDR",
+    "HOROVOD_GLOO_RENDEZVOUS_PORT",
+];
+
 /// Holds what this node's ranks leave behind, and goes with the job.
 pub(crate) fn own_scratch(spec: &NodeSpec) -> PathBuf {
     spec.scratch.join(&spec.run.id)
@@ -75,13 +92,21 @@ pub(crate) struct Variables {
     spec: Rc<NodeSpec>,
     run: RunId,
     route: Route,
+    /// The coordinator's.
+    port: u16,
     /// Holds `attempt_N/LOCAL_RANK/error.json`, which PyTorch's `@record` writes.
     error_dir: PathBuf,
 }
 
 impl Variables {
-    pub(crate) fn new(spec: Rc<NodeSpec>, run: RunId, route: Route, log_dir: Option<PathBuf>) -> Self {
-        Self { error_dir: log_dir.unwrap_or_else(|| own_scratch(&spec)), spec, run, route }
+    pub(crate) fn new(
+        spec: Rc<NodeSpec>,
+        run: RunId,
+        route: Route,
+        port: u16,
+        log_dir: Option<PathBuf>,
+    ) -> Self {
+        Self { error_dir: log_dir.unwrap_or_else(|| own_scratch(&spec)), spec, run, route, port }
     }
 
     fn error_dir(&self, assignment: &Assignment, local_rank: u32) -> PathBuf {
@@ -111,7 +136,9 @@ impl Variables {
         let torch = self.spec.job.torch.as_ref();
         let seen_local_rank =
             if torch.is_some_and(|torch| torch.virtual_local_rank) { 0 } else { local_rank };
+        let horovod = torch.map(|_| self.of_horovod(assignment, local_rank)).unwrap_or_default();
         let context = serde_json::json!({
+            "horovod": horovod,
             "rank": rank,
             "world_size": assignment.world_size,
             "local_rank": seen_local_rank,
@@ -146,10 +173,40 @@ impl Variables {
                 self.route.interface(&assignment.store).map(|name| ("GLOO_SOCKET_IFNAME".into(), name)),
             );
         }
+        if torch.horovod {
+            env.extend(horovod);
+        }
         if torch.virtual_local_rank {
             env.extend(self.own_device(local_rank));
         }
         env
+    }
+
+    fn of_horovod(&self, assignment: &Assignment, local_rank: u32) -> Env {
+        let values: [String; HOROVOD.len()] = [
+            (assignment.first_rank + local_rank).to_string(),
+            assignment.world_size.to_string(),
+            local_rank.to_string(),
+            self.spec.job.ranks_per_node.to_string(),
+            assignment.node_rank.to_string(),
+            assignment.nodes.to_string(),
+            // It only tells nodes apart, and they may share a machine.
+            format!("node{}", assignment.node_rank),
+            "gloo".into(),
+            "gloo".into(),
+            self.route.master_addr.clone(),
+            self.port.to_string(),
+        ];
+        let interface =
+            self.spec.job.variable("GLOO_SOCKET_IFNAME").or_else(|| self.route.interface(&assignment.store));
+        let interface = interface.or((!self.spec.rendezvous.public).then(|| "lo".into()));
+        let interface = interface.filter(|_| self.spec.job.variable("HOROVOD_GLOO_IFACE").is_none());
+        HOROVOD
+            .map(String::from)
+            .into_iter()
+            .zip(values)
+            .chain(interface.map(|name| ("HOROVOD_GLOO_IFACE".into(), name)))
+            .collect()
     }
 
     fn own_device(&self, local_rank: u32) -> Env {

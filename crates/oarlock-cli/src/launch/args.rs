@@ -31,6 +31,9 @@ pub(crate) struct Args {
     /// Check the command line, say what would run, and run nothing
     #[arg(long)]
     pub(super) dry_run: bool,
+    /// Run a Horovod script, in place of horovodrun
+    #[arg(long, help_heading = PROGRAM)]
+    pub(super) horovod: bool,
 
     /// Ranks on this node: a number, `gpu`, `cpu` or `auto`
     #[arg(long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", hide_env = true, help_heading = SIZE)]

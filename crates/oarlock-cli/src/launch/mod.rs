@@ -88,6 +88,7 @@ fn job(args: &Args, installation: &Installation) -> Result<Job, Error> {
             role: args.role.clone(),
             rendezvous_id,
             virtual_local_rank: args.virtual_local_rank,
+            horovod: args.horovod,
         }),
         ranks_per_node: ranks_per_node(args.nproc_per_node)?,
         policy,

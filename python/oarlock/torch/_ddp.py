@@ -1,0 +1,50 @@
+"""PyTorch's DistributedDataParallel."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from oarlock.torch import _group
+from oarlock.torch._strategy import Strategy
+
+
+def _same(module: nn.Module) -> nn.Module:
+    return module
+
+
+class _Unprefixed(DistributedDataParallel):
+    """Saves, loads and travels as the module inside it, and has that module's attributes."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return _same, (self.module,)
+
+
+class Ddp(Strategy):
+    _model: DistributedDataParallel | None = None
+
+    def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        if _group.world_size() == 1:
+            return module
+        _group.join(self.settings.backend)
+        self._model = _Unprefixed(module, **options)
+        return self._model
+
+    def expect(self, is_last: bool) -> None:
+        if self._model is not None:
+            self._model.require_backward_grad_sync = is_last

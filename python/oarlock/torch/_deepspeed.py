@@ -1,0 +1,114 @@
+"""DeepSpeed's engine, behind a plain `loss.backward()` and `optimizer.step()`."""
+
+import copy
+import json
+import os
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from oarlock.torch import _backward, _group
+from oarlock.torch._strategy import Strategy, library, share_weights
+
+_ONLY_IN_PREPARE = {
+    "gradient_accumulation_steps": "accumulate",
+    "optimizer": "optimizer",
+    "scheduler": "scheduler",
+}
+
+
+class DeepSpeed(Strategy):
+    """The option `stage` is ZeRO's, and `config` a dict or a JSON file. The others go to `deepspeed.initialize`."""
+
+    alters_module = needs_step = casts_by_itself = True
+    leaves_gradients = False
+
+    def _config(self, given: Any, stage: int | None) -> dict[str, Any]:
+        if isinstance(given, str | os.PathLike):
+            with open(given, encoding="utf-8-sig") as file:
+                given = json.load(file)
+        # Hugging Face's configs leave values to the trainer so.
+        config: dict[str, Any] = json.loads(
+            json.dumps(given or {}), object_hook=lambda each: {k: v for k, v in each.items() if v != "auto"}
+        )
+        ours = {
+            "gradient_accumulation_steps": self.settings.accumulate,
+            "gradient_clipping": self.settings.clip_norm,
+        }
+        for key, option in _ONLY_IN_PREPARE.items():
+            if key in config and config[key] != ours.get(key):
+                raise ValueError(f"DeepSpeed's config sets {key}; give prepare its `{option}` instead")
+        zero = config.setdefault("zero_optimization", {})
+        zero["stage"] = zero.get("stage", 2 if given is None else 0) if stage is None else stage
+        # It clips at 1.0 unless it is told not to.
+        config |= ours | {
+            "gradient_clipping": self.settings.clip_norm or config.get("gradient_clipping", 0.0)
+        }
+        if self.settings.autocast:
+            config["torch_autocast"] = {
+                "enabled": True,
+                "dtype": str(self.settings.autocast).removeprefix("torch."),
+            }
+        # The loader decides the batches, and the engine only reports their size.
+        config.pop("train_batch_size", None)
+        defaults = {
+            "train_micro_batch_size_per_gpu": 1,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        return defaults | config
+
+    def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        config = self._config(options.pop("config", None), options.pop("stage", None))
+        if _backward.engine:
+            raise ValueError("DeepSpeed can train one model in a process; put the others inside it")
+        if self.optimizer and any(self.optimizer.state.values()) and config["zero_optimization"]["stage"]:
+            raise ValueError(
+                "ZeRO cannot take over the state of an optimizer that has already stepped; pass a new one"
+            )
+        # It compiles on first use, with the `ninja` beside this Python.
+        os.environ["PATH"] = f"{os.environ.get('PATH', '')}:{os.path.dirname(sys.executable)}"
+        os.environ.setdefault("DS_ACCELERATOR", _group.device().type)
+        os.environ.setdefault("LOCAL_RANK", "0")
+        self._library = library("deepspeed", "install it with `pip install deepspeed ninja`")
+        _group.join(self.settings.backend)
+        share_weights(module)
+        self._engine, *_ = self._library.initialize(
+            model=module, optimizer=self.optimizer, config=copy.deepcopy(config), **options
+        )
+        if self.optimizer:
+            _backward.engine = self._backward
+            _backward.intercept()
+        # Under ZeRO 3 it would hold nothing but empty tensors.
+        self._engine.state_dict = (
+            self._refuse if config["zero_optimization"]["stage"] == 3 else module.state_dict
+        )
+        return self._engine  # type: ignore[no-any-return]
+
+    def _refuse(self, *_: object, **__: object) -> None:
+        raise RuntimeError("ZeRO 3 has spread the weights over the ranks; use unwrap(model).state_dict()")
+
+    def _backward(
+        self,
+        losses: list[torch.Tensor],
+        gradients: Any = None,
+        retain_graph: bool | None = None,
+        *_: object,
+        **__: object,
+    ) -> None:
+        if gradients is not None or len(losses) != 1:
+            raise ValueError("under DeepSpeed, `backward` takes one scalar loss")
+        self._engine.backward(losses[0], retain_graph=bool(retain_graph))
+
+    def pass_ends(self, is_last: bool) -> bool:
+        self._engine.step()
+        if is_last:
+            # The engine does it through `zero_grad`, which accumulation takes from the loop and so from it too.
+            nn.Module.zero_grad(self._engine)
+        return bool(self._engine.was_step_applied())
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._library.zero.GatheredParameters([tensor] if hasattr(tensor, "ds_id") else []):
+            return tensor.detach().clone()

@@ -1,0 +1,67 @@
+"""Batches of a `Table`, gathered by the engine while the step before them runs."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from oarlock._native import Epoch
+from oarlock._table import Table
+
+# Small batches are gathered several at a time, up to this size, since each hand-over costs more than a small copy.
+_CHUNK_BYTES = 2 << 20
+_MOST_STEPS = 256
+
+
+class Rows:
+    def __init__(self, table: Table, device: torch.device) -> None:
+        self._table = table
+        self._device = device
+        self._fixed = [
+            (getattr(torch, dtype), shape, size)
+            for _, dtype, shape, size in table._columns
+            if size is not None
+        ]
+        self._threads = min(
+            max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), 4
+        )
+
+    def _gather(self, epoch: Epoch, steps: range) -> tuple[list[int], list[torch.Tensor]]:
+        sizes = [epoch.sizes(step)[0] for step in steps]
+        is_pinned = self._device.type == "cuda"
+        if is_pinned:
+            # A new thread would otherwise start CUDA on the first GPU.
+            torch.cuda.set_device(self._device)
+        outs = [
+            torch.empty((sum(sizes), *shape), dtype=dtype, device="cpu", pin_memory=is_pinned)
+            for dtype, shape, _ in self._fixed
+        ]
+        buffers = [out.view(-1).view(torch.uint8).numpy() for out in outs]
+        self._table._table.gather(epoch, steps.start, steps.stop, buffers, self._threads)
+        return sizes, outs
+
+    def batches(self, epoch: Epoch) -> Iterator[Any]:
+        if not epoch.steps:
+            return
+        batch_bytes = epoch.sizes(0)[0] * sum(size for *_, size in self._fixed)
+        each = min(max(_CHUNK_BYTES // max(batch_bytes, 1), 1), _MOST_STEPS)
+        varying = [column for column, (*_, size) in enumerate(self._table._columns) if size is None]
+        with ThreadPoolExecutor(1, "oarlock-loader") as thread:
+            ahead = None
+            for first in range(0, epoch.steps, each):
+                sizes, outs = ahead.result() if ahead else self._gather(epoch, range(min(each, epoch.steps)))
+                if later := range(first + each, min(first + 2 * each, epoch.steps)):
+                    ahead = thread.submit(self._gather, epoch, later)
+                # Unlike views, these can be changed in place without autograd taking it for a change to all.
+                parts = [
+                    out.to(self._device, non_blocking=True).unsafe_split_with_sizes(sizes) for out in outs
+                ]
+                for step in range(len(sizes)):
+                    batch: list[Any] = [part[step] for part in parts]
+                    for column in varying:
+                        batch.insert(
+                            column, [self._table._value(column, row) for row in epoch.samples(first + step)]
+                        )
+                    yield batch

@@ -1,0 +1,74 @@
+"""An optimizer and a scheduler that are called after every batch, and act after every `accumulate` of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from oarlock.torch._strategy import Strategy
+
+
+def _same(value: object) -> object:
+    return value
+
+
+class Optimizer(torch.optim.Optimizer):
+    """All else is the optimizer's that it stands for."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.optimizer: Any = strategy.optimizer
+        self.updates = 0
+        self._strategy = strategy
+        self._passes = 0
+        strategy.expect(strategy.settings.accumulate == 1)
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self._passes > 0
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not self.is_accumulating and self._strategy.leaves_gradients:
+            self.optimizer.zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is not None:
+            raise ValueError(
+                "a closure cannot be used with accumulation, clipping, fp16, DeepSpeed or Horovod"
+            )
+        count = self._strategy.settings.accumulate
+        self._passes = (self._passes + 1) % count
+        self.updates += self._strategy.pass_ends(self._passes == 0)
+        self._strategy.expect(self._passes == count - 1)
+
+    def state_dict(self) -> Any:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self.optimizer.load_state_dict(state_dict)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["optimizer"], name)
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return _same, (self.optimizer,)
+
+
+class Scheduler:
+    """It advances once for each update of the weights."""
+
+    def __init__(self, scheduler: Any, optimizer: Optimizer) -> None:
+        self.scheduler = scheduler
+        self._optimizer = optimizer
+        self._seen = 0
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        # One that is called once in an epoch advances too, wherever in an accumulation that ends.
+        if self._optimizer.updates > self._seen:
+            self._seen = self._optimizer.updates
+            self.scheduler.step(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["scheduler"], name)
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return _same, (self.scheduler,)

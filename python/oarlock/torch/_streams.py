@@ -1,0 +1,102 @@
+"""Batches of an iterable data set, whose length nobody knows ahead."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from oarlock._native import hash_parts
+from oarlock.torch import _group
+
+# What is left over is counted up to here, since it may have no end.
+_MOST_COUNTED = 100
+
+
+class _Counted:
+    def __init__(self, collate: Any) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: list[Any]) -> tuple[int, Any]:
+        return len(samples), self._collate(samples)
+
+
+class _Part(IterableDataset[Any]):
+    """Of each step's samples, this rank's."""
+
+    def __init__(self, dataset: Any, size: int, drop_last: bool) -> None:
+        self._dataset, self._size, self._drop_last = dataset, size, drop_last
+        self._rank, self._ranks = _group.rank(), _group.world_size()
+
+    def __iter__(self) -> Iterator[Any]:
+        samples = iter(self._dataset)
+        while (step := list(itertools.islice(samples, self._size * self._ranks))) and (
+            not self._drop_last or len(step) == self._size * self._ranks
+        ):
+            each, extra = divmod(len(step), self._ranks)
+            start = self._rank * each + min(self._rank, extra)
+            yield from step[start : start + each + (self._rank < extra)]
+
+
+def _fingerprint(batch: Any) -> int:
+    leaves = (
+        each.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        if isinstance(each, torch.Tensor)
+        else ascii(each).encode()
+        for each in tree_leaves(batch)
+    )
+    return int(hash_parts(list(leaves))[:15], 16)
+
+
+class Stream:
+    def __init__(
+        self, dataset: Any, size: int, drop_last: bool, shard: bool | None, options: dict[str, Any]
+    ) -> None:
+        self._dataset = dataset
+        self._is_checked = shard is not None or _group.world_size() == 1
+        options = (
+            {"generator": torch.Generator()}
+            | options
+            | {"collate_fn": _Counted(options.get("collate_fn") or default_collate)}
+        )
+        self._loader = DataLoader(
+            _Part(dataset, size, drop_last) if shard else dataset, size, drop_last=drop_last, **options
+        )
+
+    def batches(self, number: int, seed: int) -> Iterator[tuple[float, Any]]:
+        """Each with this rank's share of the step. The epoch ends on all ranks when any has no more."""
+        if set_epoch := getattr(self._dataset, "set_epoch", None):
+            set_epoch(number)
+        if self._loader.generator:
+            self._loader.generator.manual_seed(seed)
+        batches = iter(self._loader)
+        while True:
+            size, batch = next(batches, (0, None))
+            sizes, marks = zip(
+                *_group.gather_integers(size, 0 if self._is_checked else _fingerprint(batch)), strict=True
+            )
+            if not all(sizes):
+                break
+            if not self._is_checked and len(set(marks)) == 1:
+                raise ValueError(
+                    "the data set gives every rank the same first batch; pass shard=True to have Loader divide its samples,"
+                    " or shard=False if it does divide them itself"
+                )
+            self._is_checked = True
+            yield size * len(sizes) / sum(sizes), batch
+        if any(sizes):
+            rest = [size, *(size for size, _ in itertools.islice(batches, _MOST_COUNTED))]
+            counts = _group.gather_integers(sum(rest), len(rest) > _MOST_COUNTED)
+            left = (
+                f"{count}{' or more' * more} of rank {rank}"
+                for rank, (count, more) in enumerate(counts)
+                if count
+            )
+            if _group.rank() == 0:
+                print(
+                    f"oarlock: rank {sizes.index(0)} ran out, so epoch {number} left out samples: {', '.join(left)}",
+                    file=sys.stderr,
+                )

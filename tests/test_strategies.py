@@ -1,0 +1,159 @@
+"""`prepare`, the helpers and `distribute`, on the real libraries."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.frameworks
+
+ONE_LOOP = Path(__file__).parent / "scripts/one_loop.py"
+STRATEGIES = [
+    {"strategy": "ddp"},
+    {"strategy": "fsdp"},
+    {"strategy": "horovod"},
+    *({"strategy": "deepspeed", "stage": stage} for stage in range(4)),
+]
+FOUR = ["ddp", "fsdp", "deepspeed", "horovod"]
+
+
+def named(options):
+    return "-".join(map(str, options.values())) or "plain"
+
+
+@pytest.fixture(autouse=True)
+def shared_extensions(project, tmp_path_factory):
+    """DeepSpeed compiles on first use."""
+    project.env["TORCH_EXTENSIONS_DIR"] = str(tmp_path_factory.getbasetemp().parent / "torch_extensions")
+
+
+def train(project, ranks, options, **how):
+    return project.launch("--nproc-per-node", ranks, ONE_LOOP, json.dumps(options), **how)
+
+
+def moved(run):
+    return float(run.out.split("moved")[-1].split()[0])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=named)
+@pytest.mark.parametrize(("ranks", "options"), [(2, {}), (3, {"accumulate": 3, "clip_norm": 0.05})])
+def test_one_loop_reaches_a_plain_process_s_weights(project, strategy, ranks, options):
+    assert moved(train(project, ranks, strategy | options)) > 0.005
+
+
+@pytest.mark.parametrize("strategy", FOUR)
+def test_without_a_launcher(project, strategy):
+    assert moved(project.run("python", ONE_LOOP, json.dumps({"strategy": strategy, "accumulate": 2}))) > 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"strategy": strategy, "precision": "bf16", "tolerance": 0.02} for strategy in FOUR),
+        {"strategy": "ddp", "precision": "fp16", "tolerance": 0.02},
+        {"strategy": "horovod", "compression": "fp16", "tolerance": 0.005},
+        {"strategy": "horovod", "gradient_predivide_factor": 4.0},
+        {"strategy": "deepspeed", "config": {"zero_optimization": {"stage": 1}, "train_batch_size": "auto"}},
+    ],
+    ids=named,
+)
+def test_options(project, options):
+    assert moved(train(project, 2, options)) > 0.1
+
+
+def test_adasum_adds_orthogonal_changes_and_averages_parallel_ones(project):
+    project.write(
+        "job.py",
+        """
+        import probe, torch
+        from oarlock.torch import prepare
+        model = torch.nn.Linear(2, 1)
+        for each in model.parameters():
+            torch.nn.init.zeros_(each)
+        model, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 1.0), strategy="horovod", op="adasum")
+        model(torch.eye(2)[probe.RANK]).backward()
+        optimizer.step()
+        probe.note("weights", values=[*model.weight[0].tolist(), model.bias.item()])
+    """,
+    )
+    project.launch("--nproc-per-node", 2, "job.py")
+    assert [note["values"] for note in project.notes("weights")] == [[-1, -1, -1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("strategy", "remedy"), [("horovod", "oarlock.build_horovod"), ("deepspeed", "pip install")]
+)
+def test_a_missing_library_says_how_to_get_it(project, strategy, remedy):
+    project.library(strategy, "raise ImportError('not here')")
+    assert remedy in train(project, 2, {"strategy": strategy}, status=1).err
+
+
+def test_an_unchanged_horovod_script_restarts(project):
+    project.write(
+        "job.py",
+        """
+        import probe, torch, horovod.torch as hvd
+        hvd.init()
+        total = hvd.allreduce(torch.tensor(hvd.rank() + 1), op=hvd.Sum).item()
+        assert probe.ATTEMPT or hvd.rank() != 1
+        hvd.barrier()
+        probe.note("sum", total=total, size=hvd.size())
+    """,
+    )
+    project.launch("--horovod", "--nproc-per-node", 3, "--max-restarts", 1, "job.py")
+    assert [(note["total"], note["size"]) for note in project.notes("sum", attempt=1)] == [(6, 3)] * 3
+    assert project.attempts()[0]["failure"]["rank"] == 1
+
+
+def test_helpers(project):
+    project.write(
+        "job.py",
+        """
+        import os, probe, torch
+        from oarlock.torch import *
+        with main_first():
+            was_there = os.path.exists("data")
+            open("data", "w").close()
+        assert was_there == (probe.RANK > 0)
+        assert all_gather({"rank": probe.RANK}) == [{"rank": rank} for rank in range(3)]
+        assert all_reduce([0, 0.5, 2**40][probe.RANK]) == 2**40 + 0.5
+        assert all_reduce(own := torch.tensor([probe.RANK]), "mean").tolist() == [1.0] and own.item() == probe.RANK
+        model = prepare(torch.nn.Linear(2, 2))
+        assert list(model.state_dict()) == ["weight", "bias"]
+        assert (unwrap(model, main_only=True) is None) == (probe.RANK > 0)
+        barrier()
+        probe.note("done")
+    """,
+    )
+    project.launch("--nproc-per-node", 3, "job.py")
+    assert len(project.notes("done")) == 3
+
+
+@pytest.mark.parametrize("strategy", FOUR)
+def test_distribute_returns_the_trained_model(project, strategy):
+    project.flow("""
+        import torch
+        from torch.utils.data import DataLoader, TensorDataset
+        from oarlock.torch import distribute
+
+        def train_step(model, loader, criterion, optimizer, device, args):
+            for x, y in loader:
+                optimizer.zero_grad()
+                criterion(model(x), y).backward()
+                optimizer.step()
+
+        def eval_step(model, loader, criterion, device, args):
+            return ol.context().rank * args
+
+        @ol.workflow
+        def main(strategy: str) -> float:
+            x = torch.linspace(-1, 1, 64)[:, None]
+            loader, model = DataLoader(TensorDataset(x, 3 * x), 4, shuffle=True), torch.nn.Linear(1, 1)
+            job = distribute(
+                model, loader, torch.nn.MSELoss(), torch.optim.SGD(model.parameters(), 0.3), train_step,
+                eval_loader=loader, eval_step=eval_step, epochs=8, args=5, strategy=strategy, gang=ol.Torch(nodes=2),
+            )
+            return job.result().weight.item()
+    """)
+    assert project.result("main", "--strategy", strategy)["result"] == pytest.approx(3, abs=0.01)
+    assert "epoch 7: mean evaluation loss 2.5" in project.oarlock("logs", "last").out
