@@ -6,7 +6,7 @@ import platform
 from importlib.metadata import version
 
 from launching import imports, memory, recovery, start, step_time
-from training import loading, prepared, table_memory
+from training import epoch, loading, prepared, table_memory
 from workflows import chain, fan, hand_over, listing
 
 
@@ -24,6 +24,7 @@ def main() -> None:
             hand_over,
             listing,
             loading,
+            epoch,
             table_memory,
             prepared,
         )

@@ -91,6 +91,51 @@ def loading(trials: int) -> Iterator[Row]:
             yield _beside(f"`Loader(TensorDataset)`, {size}", rates, "tensors", "`DataLoader` 0", 1)
 
 
+def epoch(trials: int) -> Iterator[Row]:
+    """On a CPU the model takes nearly all the time, so this is for a GPU."""
+    if os.environ["BENCH_DEVICE"] != "cuda":
+        return
+    import oarlock as ol
+    import torch
+    from oarlock.torch import Loader
+    from torch import nn
+    from torch.utils.data import DataLoader
+
+    blocks = [(nn.Conv2d(a, b, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()) for a, b in ((1, 16), (16, 32))]
+    model = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 10)).cuda()
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+
+    def measure(name: str) -> list[float]:
+        began = time.monotonic()
+        for x, y in loaders[name]:
+            optimizer.zero_grad()
+            outputs = model(x.cuda(non_blocking=True))
+            torch.autograd.backward(nn.functional.cross_entropy(outputs, y.cuda(non_blocking=True)))
+            optimizer.step()
+        torch.cuda.synchronize()
+        return [time.monotonic() - began]
+
+    with home() as directory:
+        images, labels = torch.randint(255, SHAPES["28x28"], dtype=torch.uint8), torch.randint(10, (60_000,))
+        table = ol.Table(ol.Table.write(directory / "t.arrow", image=images, label=labels))
+        mnist = _mnist(directory, images, labels)
+        ours = Loader(table, 128, shuffle=True, transform=lambda batch: (batch[0][:, None] / 255, batch[1]))
+        loaders: dict[str, Any] = {"ours": ours, "held": list(ours)}
+        for n in 0, 8:
+            loaders[str(n)] = DataLoader(
+                mnist, 128, True, num_workers=n, persistent_workers=n > 0, pin_memory=True
+            )
+        took, held, alone, helped = medians(trials, measure, *loaders)
+    beside = f"torchvision {helped:.2f} s with 8 workers, {alone:.2f} s with none; no loader {held:.2f} s"
+    yield (
+        "A CNN's epoch of 60,000 images",
+        f"{took:.2f} s",
+        beside,
+        f"{min(alone, helped) / took:.1f}x (5x)",
+        min(alone, helped) >= 5 * took,
+    )
+
+
 _HOLD = """
 import os, sys, time, oarlock as ol
 table = ol.Table(sys.argv[1])

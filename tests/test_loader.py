@@ -85,6 +85,38 @@ def test_the_model_s_random_numbers_are_left_alone():
     assert drawn(Loader(Noisy(), 8, transform=lambda batch: torch.rand(3))) == drawn(range(3))
 
 
+def test_a_peek_uses_up_no_epoch():
+    loader, untouched = (Loader(range(50), 50, shuffle=True) for _ in range(2))
+    next(iter(loader))
+    assert [next(iter(loader)).tolist() for _ in loader.epochs(2)] == [
+        next(iter(untouched)).tolist() for _ in range(2)
+    ]
+
+
+class Shuffling(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(range(12), 12))
+
+
+def test_a_stream_that_shuffles_is_divided_whole(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("oarlock.torch._group.gather_integers", lambda *values: [values] * 2)
+    seen = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        seen += torch.cat([*iter(Loader(Shuffling(), 2, shard=True))]).tolist()
+    assert sorted(seen) == list(range(12))
+
+
+def test_workers_that_repeat_a_stream_are_refused():
+    class Counting(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(12))
+
+    with pytest.raises(ValueError, match="two workers the same first batch"):
+        next(iter(Loader(Counting(), 2, num_workers=2)))
+
+
 def test_a_trillion_samples_cost_nothing():
     loader = Loader(range(10**12), 4, shuffle=True)
     assert len(loader) == 10**12 // 4

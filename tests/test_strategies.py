@@ -50,7 +50,10 @@ def test_without_a_launcher(project, strategy):
     "options",
     [
         *({"strategy": strategy, "precision": "bf16", "tolerance": 0.02} for strategy in FOUR),
-        {"strategy": "ddp", "precision": "fp16", "tolerance": 0.02},
+        *(
+            {"strategy": each, "precision": "fp16", "accumulate": 2, "tolerance": 0.005}
+            for each in ("ddp", "fsdp", "horovod")
+        ),
         {"strategy": "horovod", "compression": "fp16", "tolerance": 0.005},
         {"strategy": "horovod", "gradient_predivide_factor": 4.0},
         {"strategy": "deepspeed", "config": {"zero_optimization": {"stage": 1}, "train_batch_size": "auto"}},
@@ -103,6 +106,76 @@ def test_an_unchanged_horovod_script_restarts(project):
     project.launch("--horovod", "--nproc-per-node", 3, "--max-restarts", 1, "job.py")
     assert [(note["total"], note["size"]) for note in project.notes("sum", attempt=1)] == [(6, 3)] * 3
     assert project.attempts()[0]["failure"]["rank"] == 1
+
+
+@pytest.mark.parametrize(
+    ("strategy", "mistake"),
+    [
+        ("ddp", "bypass"),
+        ("ddp", "unfreeze"),
+        ("ddp", "no step"),
+        ("ddp", "own seeds"),
+        ("horovod", "unfreeze"),
+        ("fsdp", "no step"),
+        ("deepspeed", "unfreeze"),
+        ("deepspeed", "no step"),
+    ],
+)
+def test_loops_that_would_go_wrong_silently_are_stopped(project, strategy, mistake):
+    script = Path(__file__).parent / "scripts/mistakes.py"
+    project.launch("--nproc-per-node", 2, script, strategy, mistake, env={"PYTHONPATH": str(project.dir)})
+    of_state = {"fsdp": ["save", "save state", "load"], "deepspeed": ["save state", "load"]}.get(strategy, [])
+    assert [note["cases"] for note in project.notes("refused")] == [[*of_state, mistake]] * 2
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
+def test_sharded_ranks_that_take_different_branches_are_stopped(project, strategy):
+    project.write(
+        "job.py",
+        """
+        import sys, probe, torch
+        from oarlock.torch import device, prepare, unwrap
+
+        class Heads(torch.nn.Sequential):
+            def forward(self, head):
+                return self[head](torch.ones(2, device=device())).sum()
+
+        model = Heads(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        model, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 0.1), strategy=sys.argv[1])
+        for head in 0, 1, probe.RANK, 1 - probe.RANK:
+            optimizer.zero_grad()
+            model(head).backward()
+            optimizer.step()
+        unwrap(model)
+    """,
+    )
+    assert (
+        "used different parameters" in project.launch("--nproc-per-node", 2, "job.py", strategy, status=1).err
+    )
+
+
+def test_mixed_precision_does_not_show(project):
+    project.write(
+        "job.py",
+        """
+        import copy, pickle, torch
+        from oarlock.torch import device, prepare
+        model, x = torch.nn.Linear(1, 1), torch.full((1,), 2.0, device=device())
+        model, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 1.0), precision="fp16", accumulate=2)
+        copies, before = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], model(x).item()
+        other = torch.ones(1, device=device(), requires_grad=True)
+        for factor in 1, 1, 2**-30, 2**-30:
+            optimizer.zero_grad()
+            (factor * (model(x) + other)).backward()
+            optimizer.step()
+        # The first step overflowed and was skipped. The second would have underflowed, unscaled.
+        assert (optimizer.updates, model.weight.grad.item(), other.grad.item()) == (1, 2**-29, 2)
+        model.bias.data += 1
+        assert [each(x).item() for each in copies] == [before] * 2
+        print("checked")
+    """,
+    )
+    assert "checked" in project.run("python", "job.py").out
 
 
 def test_helpers(project):

@@ -96,6 +96,33 @@ def test_a_directory_is_read_in_the_order_of_its_numbers(tmp_path):
     assert_holds(ol.Table(tmp_path), IMAGES, LABELS)
 
 
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("test-00000-of-00001.parquet", "splits"),
+        ("val/0.parquet", "splits"),
+        ("_delta_log/0.parquet", "old rows"),
+    ],
+)
+def test_a_directory_that_is_not_one_table_is_refused(tmp_path, other, message):
+    for name in "train-00000-of-00001.parquet", other:
+        ol.Table.write(tmp_path / name, x=LABELS)
+    with pytest.raises(ValueError, match=message):
+        ol.Table(tmp_path)
+
+
+def test_partitions_and_mixed_units_are_not_passed_over(tmp_path):
+    pq.write_to_dataset(nested(), tmp_path / "parts", partition_cols=["label"])
+    with pytest.raises(ValueError, match="label is only in directory names"):
+        ol.Table(tmp_path / "parts")
+    assert len(ol.Table(tmp_path / "parts", ["image"])) == 50
+    (tmp_path / "times").mkdir()
+    for unit, name in ("ms", "a.parquet"), ("us", "b"):
+        pq.write_table(pa.table({"at": pa.array([1], pa.timestamp(unit))}), tmp_path / "times" / name)
+    with pytest.raises(ValueError, match="another unit"):
+        ol.Table(tmp_path / "times")
+
+
 @pytest.mark.parametrize("dtype", ["?", "i1", "<u2", ">i4", "f2", ">f8"])
 @pytest.mark.parametrize("order", "CF")
 def test_npy(tmp_path, dtype, order):

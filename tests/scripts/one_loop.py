@@ -44,6 +44,8 @@ model, optimizer, scheduler = prepare(*build(1 + loader._rank), **options)
 for _ in loader.epochs(3):
     for inputs, labels in loader:
         optimizer.zero_grad()
+        # Another loader's pass must not change how this batch counts.
+        assert len(list(Loader(range(7), 1))) > 1
         nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
         scheduler.step()

@@ -3,27 +3,47 @@
 It is the only place where a plain loop's loss can be scaled whole, terms that bypass the model included.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from oarlock.torch._precision import Scaler
+
+
+@dataclasses.dataclass(eq=False)
+class Pass:
+    """One of a `Loader`'s."""
+
+    # What decides its order, until the ranks have compared that.
+    unchecked: tuple[int, ...] | None
+
+
 # Set by `prepare`, once ranks average their gradients.
 is_averaging = False
-# Set by a `Loader`: this rank's part of the step's samples, times the number of ranks.
-_share = 1.0
-scaler: "torch.amp.GradScaler | None" = None
+# For each pass that is under way: this rank's part of the step's samples, times the number of ranks.
+_shares: dict[Pass, float] = {}
+scaler: Scaler | None = None
 # Runs the backward pass in autograd's place.
 engine: Callable[..., object] | None = None
 afterwards: list[Callable[[], None]] = []
 _is_inside = False
 
 
-def weigh(share: float) -> None:
-    """With it, the average of the ranks' mean losses is the mean over the step's samples."""
-    global _share
-    _share = share
+def latest_pass() -> Pass | None:
+    return next(reversed(_shares), None)
+
+
+def end_pass(own: Pass) -> None:
+    _shares.pop(own, None)
+
+
+def weigh(own: Pass, share: float) -> None:
+    """With it, the average of the ranks' mean losses is the mean over the step's samples. The latest batch counts."""
+    _shares.pop(own, None)
+    _shares[own] = share
     if share != 1 and is_averaging:
         intercept()
 
@@ -38,18 +58,19 @@ def intercept() -> None:
         # Activation checkpointing and engines call it again from within.
         if _is_inside:
             return original(tensors, *args, **kwargs)
+
+        def run(losses: list[torch.Tensor]) -> None:
+            (engine or original)(losses, *args, **kwargs)
+            for act in afterwards:
+                act()
+
         _is_inside = True
         try:
             losses = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-            losses = [loss * _share for loss in losses] if _share != 1 and is_averaging else losses
-            if engine:
-                engine(losses, *args, **kwargs)
-            else:
-                original(scaler.scale(losses) if scaler else losses, *args, **kwargs)
-            for act in afterwards:
-                act()
+            share = next(reversed(_shares.values()), 1)
+            losses = [loss * share for loss in losses] if share != 1 and is_averaging else losses
+            return scaler.backward(losses, run) if scaler else run(losses)
         finally:
             _is_inside = False
-        return None
 
     torch.autograd.backward = backward

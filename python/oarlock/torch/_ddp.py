@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -16,6 +17,17 @@ def _same(module: nn.Module) -> nn.Module:
 
 class _Unprefixed(DistributedDataParallel):
     """Saves, loads and travels as the module inside it, and has that module's attributes."""
+
+    # Those with gradients. DDP shares no gradient that bypasses them.
+    passes = 0
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._count()
+        return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _count(self) -> None:
+        self.passes += torch.is_grad_enabled()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)

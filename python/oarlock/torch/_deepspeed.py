@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from oarlock.torch import _backward, _group
+from oarlock.torch import _backward, _group, _guards
 from oarlock.torch._strategy import Strategy, library, share_weights
 
 _ONLY_IN_PREPARE = {
@@ -81,14 +81,19 @@ class DeepSpeed(Strategy):
         if self.optimizer:
             _backward.engine = self._backward
             _backward.intercept()
-        # Under ZeRO 3 it would hold nothing but empty tensors.
-        self._engine.state_dict = (
-            self._refuse if config["zero_optimization"]["stage"] == 3 else module.state_dict
-        )
+        stage = config["zero_optimization"]["stage"]
+        self._usage = _guards.Usage(module)
+        self.is_state_spread = stage > 0
+        weights = _guards.refuse_weights if stage == 3 else module.state_dict
+        for each in module, self._engine:
+            vars(each).update(state_dict=weights, load_state_dict=_guards.refuse_loading)
         return self._engine  # type: ignore[no-any-return]
 
-    def _refuse(self, *_: object, **__: object) -> None:
-        raise RuntimeError("ZeRO 3 has spread the weights over the ranks; use unwrap(model).state_dict()")
+    def gradient_mark(self) -> object:
+        return self._usage.mark
+
+    def settle(self, module: nn.Module) -> None:
+        self._usage.compare()
 
     def _backward(
         self,
@@ -103,10 +108,10 @@ class DeepSpeed(Strategy):
         self._engine.backward(losses[0], retain_graph=bool(retain_graph))
 
     def pass_ends(self, is_last: bool) -> bool:
+        # The engine needs its own `zero_grad` meanwhile.
+        for_the_loop = vars(self._engine).pop("zero_grad")
         self._engine.step()
-        if is_last:
-            # The engine does it through `zero_grad`, which accumulation takes from the loop and so from it too.
-            nn.Module.zero_grad(self._engine)
+        vars(self._engine)["zero_grad"] = for_the_loop
         return bool(self._engine.was_step_applied())
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:

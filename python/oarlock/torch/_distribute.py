@@ -23,7 +23,8 @@ def _described(loader: Any, name: str) -> dict[str, Any]:
         return loader._arguments
     if not isinstance(loader, data.DataLoader):
         raise TypeError(f"{name} must be a DataLoader or a Loader, not a {type(loader).__name__}")
-    dataset, sampler = loader.dataset, loader.sampler
+    dataset: Any = loader.dataset
+    sampler = loader.sampler
     arguments = {key: getattr(loader, key) for key in (*_KEPT, "batch_size", "drop_last")}
     if loader.collate_fn is not data.default_collate:
         arguments["collate_fn"] = loader.collate_fn
@@ -33,7 +34,7 @@ def _described(loader: Any, name: str) -> dict[str, Any]:
         return {"dataset": dataset, **arguments}
     is_plain_shuffle = (
         type(sampler) is data.RandomSampler and not sampler.replacement and len(sampler) == len(dataset)
-    )  # type: ignore[arg-type]
+    )
     if type(sampler) is data.SubsetRandomSampler:
         dataset = data.Subset(dataset, sampler.indices)
     elif not is_plain_shuffle and type(sampler) is not data.SequentialSampler:

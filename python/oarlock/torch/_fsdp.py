@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from oarlock.torch import _group
+from oarlock.torch import _group, _guards
 from oarlock.torch._strategy import Strategy, share_weights
 
 # A smaller block is not worth a collective of its own.
@@ -36,7 +36,7 @@ def _owners(module: nn.Module) -> "collections.Counter[int]":
 class Fsdp(Strategy):
     """The option `blocks` names the classes that are sharded one by one. The others go to `fully_shard`."""
 
-    alters_module = True
+    alters_module = allows_unfreezing = is_state_spread = True
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
         _group.join(self.settings.backend)
@@ -62,6 +62,8 @@ class Fsdp(Strategy):
             fully_shard(block, **options)
         if self.optimizer:
             self._rebind(self.optimizer, {key: module.get_parameter(name) for key, name in names.items()})
+        self._usage = _guards.Usage(module)
+        vars(module).update(state_dict=_guards.refuse_weights, load_state_dict=_guards.refuse_loading)
         return module
 
     def _rebind(self, optimizer: torch.optim.Optimizer, sharded: dict[int, Any]) -> None:
@@ -77,7 +79,11 @@ class Fsdp(Strategy):
                         for key, each in state.items()
                     }
 
+    def gradient_mark(self) -> object:
+        return self._usage.mark
+
     def settle(self, module: nn.Module) -> None:
+        self._usage.compare()
         # A forward pass without a backward one leaves some gathered.
         for each in module.modules():
             if isinstance(each, FSDPModule):

@@ -13,6 +13,8 @@ from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float, torch.Tensor)
@@ -44,7 +46,7 @@ def device() -> torch.device:
     return own
 
 
-def _all_have_own_gpu(store: dist.Store, size: int) -> bool:
+def _all_have_own_gpu(store: Store, size: int) -> bool:
     is_own = (
         device().type == "cuda"
         and store.add(f"oarlock/{torch.cuda.get_device_properties(device()).uuid}", 1) == 1
@@ -68,9 +70,9 @@ def join(backend: str | None = None) -> None:
                 f'backend="{backend}" comes too late: the process group exists, with {dist.get_backend_config()}'
             )
         return
-    store, own, size = next(dist.rendezvous("env://")) if world_size() > 1 else (dist.HashStore(), 0, 1)
+    store, own, size = next(rendezvous("env://")) if world_size() > 1 else (HashStore(), 0, 1)
     # Under torchrun, a restart may find the last attempt's keys.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    store = PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     uses_nccl = backend == "nccl" or (backend is None and _all_have_own_gpu(store, size))
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if uses_nccl else "gloo", store=store, rank=own, world_size=size

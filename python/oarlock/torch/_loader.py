@@ -111,7 +111,7 @@ class Loader:
 
     def epochs(self, n: int | None = None) -> Iterator[int]:
         """The epoch numbers below `n`, or without end."""
-        for number in itertools.count(self.epoch) if n is None else range(self.epoch, n):
+        for number in itertools.count() if n is None else range(n):
             self.epoch = number
             yield number
             self.epoch = number + 1
@@ -125,8 +125,12 @@ class Loader:
         # A stream has no end that is known, and needs only the seeds.
         epoch = self._plan(number, 2**63 if isinstance(source, Stream) else len(self.dataset))
         if isinstance(source, Stream):
-            batches = source.batches(number, epoch.seeds(0)[0])
+            batches = source.batches(number, epoch.seeds(0)[0], hash((self._seed, number)))
+            own_pass = _backward.Pass(None)
         else:
+            own_pass = _backward.Pass(
+                (len(self.dataset), *((self._seed % 2**63, number) if self._shuffle else (0, 0)))
+            )
             sizes = map(epoch.sizes, range(epoch.steps))
             batches = zip(
                 (own * self._ranks / whole for own, whole in sizes), source.batches(epoch), strict=True
@@ -138,7 +142,7 @@ class Loader:
                 if self._transform:
                     with _generators.seeded(epoch.seeds(step)[-1] ^ 1, self._device):
                         batch = self._transform(batch)
-                _backward.weigh(share)
+                _backward.weigh(own_pass, share)
                 yield batch
         finally:
-            _backward.weigh(1)
+            _backward.end_pass(own_pass)

@@ -1,16 +1,14 @@
 """`prepare` and `unwrap`."""
 
-import functools
 import importlib
 import weakref
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from oarlock.torch import _backward, _group, _stepping
+from oarlock.torch import _backward, _group, _guards, _stepping
+from oarlock.torch._precision import Cast, Scaler
 from oarlock.torch._strategy import Outline, Settings, Strategy
 
 Optimizer = torch.optim.Optimizer
@@ -53,19 +51,6 @@ def _move(module: nn.Module, optimizer: Optimizer | None) -> None:
         groups = optimizer.param_groups
         optimizer.load_state_dict(optimizer.state_dict())
         optimizer.param_groups = groups
-
-
-def _cast(forward: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
-    @functools.wraps(forward)
-    def cast(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(_group.device().type, dtype):
-            outputs = forward(*args, **kwargs)
-        # The loss is computed outside, in full precision.
-        return tree_map_only(
-            torch.Tensor, lambda each: each.float() if each.dtype == dtype else each, outputs
-        )
-
-    return cast
 
 
 @overload
@@ -113,21 +98,29 @@ def prepare(
     _move(model, optimizer)
     outline = Outline(model) if chosen.alters_module or settings.autocast or settings.accumulate > 1 else None
     if settings.autocast and not chosen.casts_by_itself:
-        model.forward = _cast(model.forward, settings.autocast)
+        model.forward = Cast(model.forward, settings.autocast)
         if settings.autocast is torch.float16 and optimizer:
-            _backward.scaler = _backward.scaler or torch.amp.GradScaler(_group.device().type)
+            _backward.scaler = _backward.scaler or Scaler()
             _backward.intercept()
     wrapped = chosen.wrap(model, options)
+    if _backward.scaler:
+        _backward.scaler.parameters += model.parameters()
     _prepared[wrapped] = _prepared[model] = _Prepared(weakref.ref(model), chosen, outline)
     _backward.is_averaging = _group.world_size() > 1
+    if _backward.is_averaging:
+        _guards.watch_loaders()
+    if not chosen.allows_unfreezing and (_backward.is_averaging or chosen.alters_module):
+        _guards.Guard(model, wrapped if strategy == "ddp" else None)
     if optimizer is None:
         return wrapped
     if chosen.needs_step or settings.accumulate > 1 or settings.clip_norm or _backward.scaler:
         optimizer = stepping = _stepping.Optimizer(chosen)
         scheduler = scheduler and _stepping.Scheduler(scheduler, stepping)
-        for each in {model, wrapped} if settings.accumulate > 1 else ():
+        for each in {model, wrapped} if settings.accumulate > 1 or not chosen.leaves_gradients else ():
             # Some loops zero the gradients this way.
-            each.zero_grad = stepping.zero_grad  # type: ignore[method-assign]
+            vars(each)["zero_grad"] = _stepping.ZeroGrad(each, stepping)
+    if chosen.is_state_spread:
+        vars(optimizer).update(state_dict=_guards.refuse_state, load_state_dict=_guards.refuse_state)
     return (wrapped, optimizer) if scheduler is None else (wrapped, optimizer, scheduler)
 
 

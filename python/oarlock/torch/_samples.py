@@ -19,7 +19,7 @@ def _emptied(batch: Any) -> Any:
         return isinstance(part, list | tuple) and all(isinstance(each, str | bytes) for each in part)
 
     return tree_map(
-        lambda part: part[:0] if is_column(part) or getattr(part, "ndim", 0) else part,
+        lambda part: part[:0] if is_column(part) or getattr(part, "shape", None) else part,
         batch,
         is_leaf=is_column,
     )

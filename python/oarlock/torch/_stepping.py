@@ -1,5 +1,6 @@
 """An optimizer and a scheduler that are called after every batch, and act after every `accumulate` of them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class Optimizer(torch.optim.Optimizer):
         self.updates = 0
         self._strategy = strategy
         self._passes = 0
+        self._mark = strategy.gradient_mark()
         strategy.expect(strategy.settings.accumulate == 1)
 
     @property
@@ -29,6 +31,11 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not self.is_accumulating and self._strategy.leaves_gradients:
             self.optimizer.zero_grad(set_to_none)
+        elif self._strategy.gradient_mark() != self._mark:
+            raise RuntimeError(
+                "with accumulation or DeepSpeed, zero_grad cannot take back a backward pass that had no step;"
+                " skip a batch before its backward pass, and keep another model's loss from reaching these weights"
+            )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is not None:
@@ -39,6 +46,8 @@ class Optimizer(torch.optim.Optimizer):
         self._passes = (self._passes + 1) % count
         self.updates += self._strategy.pass_ends(self._passes == 0)
         self._strategy.expect(self._passes == count - 1)
+        if self.is_accumulating or not self._strategy.leaves_gradients:
+            self._mark = self._strategy.gradient_mark()
 
     def state_dict(self) -> Any:
         return self.optimizer.state_dict()
@@ -51,6 +60,19 @@ class Optimizer(torch.optim.Optimizer):
 
     def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
         return _same, (self.optimizer,)
+
+
+class ZeroGrad:
+    """A module's `zero_grad`, which waits as the optimizer's does. A copy of the module gets the usual one."""
+
+    def __init__(self, module: torch.nn.Module, optimizer: Optimizer) -> None:
+        self._module, self._optimizer = module, optimizer
+
+    def __call__(self, set_to_none: bool = True) -> None:
+        self._optimizer.zero_grad(set_to_none)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (torch.nn.Module.zero_grad, self._module)
 
 
 class Scheduler:

@@ -54,6 +54,9 @@ class Strategy:
     casts_by_itself = False
     # The loop has to zero them.
     leaves_gradients = True
+    # A parameter that is unfrozen later trains like the others.
+    allows_unfreezing = False
+    is_state_spread = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -80,23 +83,20 @@ class Strategy:
         """Returns whether the weights were updated."""
         if not is_last or self.optimizer is None:
             return False
-        scaler, parameters = _backward.scaler, self.parameters()
-        if scaler:
-            scaler.unscale_(self.optimizer)
-        if self.settings.accumulate > 1 and parameters:
-            torch._foreach_div_(
-                [each.grad for each in parameters if each.grad is not None], self.settings.accumulate
-            )
+        parameters = self.parameters()
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        if _backward.scaler and not _backward.scaler.accepts(gradients):
+            return False
+        if self.settings.accumulate > 1 and gradients:
+            torch._foreach_div_(gradients, self.settings.accumulate)
         if self.settings.clip_norm is not None:
             nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm)
-        if scaler is None:
-            self.update(self.optimizer)
-            return True
-        scale = scaler.get_scale()
-        scaler.step(self.optimizer)
-        scaler.update()
-        # It lowers the scale when it has skipped a step for an overflow.
-        return scaler.get_scale() >= scale
+        self.update(self.optimizer)
+        return True
+
+    def gradient_mark(self) -> object:
+        """Changes whenever a backward pass adds to the gradients."""
+        return [(id(each), each.grad._version) for each in self.parameters() if each.grad is not None]
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from oarlock._native import hash_parts
-from oarlock.torch import _group
+from oarlock.torch import _generators, _group
 
 # What is left over is counted up to here, since it may have no end.
 _MOST_COUNTED = 100
@@ -27,15 +27,23 @@ class _Counted:
 class _Part(IterableDataset[Any]):
     """Of each step's samples, this rank's."""
 
+    seed = 0
+
     def __init__(self, dataset: Any, size: int, drop_last: bool) -> None:
         self._dataset, self._size, self._drop_last = dataset, size, drop_last
         self._rank, self._ranks = _group.rank(), _group.world_size()
 
     def __iter__(self) -> Iterator[Any]:
-        samples = iter(self._dataset)
-        while (step := list(itertools.islice(samples, self._size * self._ranks))) and (
-            not self._drop_last or len(step) == self._size * self._ranks
-        ):
+        worker, size = get_worker_info(), self._size * self._ranks
+        samples = (sample for dataset in [self._dataset] for sample in dataset)
+        for number in itertools.count():
+            # If it shuffles, it must do so alike on all ranks.
+            with _generators.seeded(
+                hash((self.seed, worker.id if worker else 0, number)) % 2**32, torch.device("cpu")
+            ):
+                step = list(itertools.islice(samples, size))
+            if len(step) < (size if self._drop_last else 1):
+                return
             each, extra = divmod(len(step), self._ranks)
             start = self._rank * each + min(self._rank, extra)
             yield from step[start : start + each + (self._rank < extra)]
@@ -62,17 +70,29 @@ class Stream:
             | options
             | {"collate_fn": _Counted(options.get("collate_fn") or default_collate)}
         )
+        # Workers that stayed would never hear of a new epoch.
+        options.pop("persistent_workers", None)
+        self._are_workers_checked = shard is False or options.get("num_workers", 0) < 2
         self._loader = DataLoader(
             _Part(dataset, size, drop_last) if shard else dataset, size, drop_last=drop_last, **options
         )
 
-    def batches(self, number: int, seed: int) -> Iterator[tuple[float, Any]]:
+    def batches(self, number: int, own_seed: int, common_seed: int) -> Iterator[tuple[float, Any]]:
         """Each with this rank's share of the step. The epoch ends on all ranks when any has no more."""
         if set_epoch := getattr(self._dataset, "set_epoch", None):
             set_epoch(number)
         if self._loader.generator:
-            self._loader.generator.manual_seed(seed)
-        batches = iter(self._loader)
+            self._loader.generator.manual_seed(own_seed)
+        if isinstance(self._loader.dataset, _Part):
+            self._loader.dataset.seed = common_seed
+        batches: Iterator[Any] = iter(self._loader)
+        if not self._are_workers_checked:
+            first = list(itertools.islice(batches, 2))
+            if len(first) == 2 and _fingerprint(first[0]) == _fingerprint(first[1]):
+                raise ValueError(
+                    "the data set gives two workers the same first batch; have it divide its samples by get_worker_info(), or use one worker"
+                )
+            batches, self._are_workers_checked = itertools.chain(first, batches), True
         while True:
             size, batch = next(batches, (0, None))
             sizes, marks = zip(

@@ -52,6 +52,8 @@ pub fn tidy(unused_for: Duration) -> io::Result<()> {
 pub(super) struct Writer {
     /// Known with its first row.
     pub(super) kind: Option<Kind>,
+    /// The type of its first row, if that is a time.
+    pub(super) time: Option<arrow_schema::DataType>,
     pub(super) rows: usize,
     pub(super) data: BufWriter<File>,
     ends: BufWriter<File>,
@@ -117,6 +119,7 @@ fn write(dir: &Path, count: usize, decode: impl FnOnce(&mut [Writer]) -> io::Res
     let writer = |index| {
         Ok(Writer {
             kind: None,
+            time: None,
             rows: 0,
             data: create(format!("{index}"))?,
             ends: create(format!("{index}.ends"))?,

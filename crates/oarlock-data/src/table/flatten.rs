@@ -128,6 +128,11 @@ pub(super) fn append(array: &ArrayRef, field: &Field, writer: &mut Writer) -> Re
     if *earlier != kind {
         return Err(Problem::At(0, format!("{kind} follows rows of {earlier}")));
     }
+    let time = values.data_type().is_temporal().then(|| values.data_type().clone());
+    if writer.rows > 0 && writer.time != time {
+        return Err(Problem::At(0, format!("{} follows rows in another unit", values.data_type())));
+    }
+    writer.time = time;
     writer.rows += array.len();
     let mut rows =
         |row: &dyn Fn(usize) -> Vec<u8>| (0..values.len()).try_for_each(|index| writer.push(&row(index)));

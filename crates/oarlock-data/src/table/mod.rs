@@ -103,6 +103,15 @@ impl Table {
     pub fn open(path: &Path, wanted: Option<&[String]>) -> io::Result<Self> {
         let source = Source::find(path)?;
         let names = source.names()?;
+        if let (None, Some(key)) = (wanted, source.partition(path)) {
+            return refuse(
+                path,
+                format!(
+                    "its column {key} is only in directory names, which are not read; choose with `columns` among {}",
+                    names.join(", ")
+                ),
+            );
+        }
         let wanted = wanted.unwrap_or(&names);
         if let Some(missing) = wanted.iter().find(|name| !names.contains(name)) {
             return refuse(

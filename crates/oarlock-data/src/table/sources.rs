@@ -1,9 +1,12 @@
 //! The files that a table's path stands for.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use super::{Column, arrays, arrow, refuse};
+
+const SPLITS: [&str; 7] = ["train", "test", "validation", "valid", "val", "dev", "eval"];
 
 pub(super) enum Source {
     /// Parquet or Arrow: each file has some of the rows.
@@ -17,9 +20,11 @@ fn name_of(file: &Path) -> String {
 }
 
 fn has_rows(file: &Path) -> bool {
-    [".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc"]
-        .iter()
-        .any(|end| name_of(file).to_lowercase().ends_with(end))
+    let is_bare = file.extension().is_none() && arrow::is_one(file).unwrap_or_default();
+    is_bare
+        || [".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc"]
+            .iter()
+            .any(|end| name_of(file).to_lowercase().ends_with(end))
 }
 
 fn column_name(file: &Path) -> Option<String> {
@@ -61,7 +66,8 @@ impl Source {
         files.retain(|file| file.is_file());
         files.sort_by_cached_key(|file| natural_order(file));
         if files.iter().any(|file| has_rows(file)) {
-            return Ok(Self::Rows(files.into_iter().filter(|file| has_rows(file)).collect()));
+            files.retain(|file| has_rows(file));
+            return check_is_one_table(path, &files).map(|()| Self::Rows(files));
         }
         let mut columns: Vec<_> = files
             .into_iter()
@@ -75,6 +81,17 @@ impl Source {
         } else {
             Ok(Self::Columns(columns))
         }
+    }
+
+    /// A column that is only in the names of directories, as `label=3`.
+    pub(super) fn partition(&self, path: &Path) -> Option<&str> {
+        let Self::Rows(files) = self else { return None };
+        files[0]
+            .strip_prefix(path)
+            .ok()?
+            .parent()?
+            .iter()
+            .find_map(|dir| Some(dir.to_str()?.split_once('=')?.0))
     }
 
     pub(super) fn names(&self) -> io::Result<Vec<String>> {
@@ -92,6 +109,26 @@ impl Source {
                 files.map(|(name, file)| arrays::open(name, file)).collect()
             }
         }
+    }
+}
+
+/// Read as one, these would train on the test set, or on rows that were deleted.
+fn check_is_one_table(dir: &Path, files: &[PathBuf]) -> io::Result<()> {
+    if ["_delta_log", ".hoodie", "metadata/version-hint.text"].iter().any(|log| dir.join(log).exists()) {
+        return refuse(dir, "it is a versioned table, whose files hold old rows too; export it as Parquet");
+    }
+    let splits: BTreeSet<_> = files
+        .iter()
+        .filter_map(|file| {
+            let name = file.strip_prefix(dir).ok()?.to_string_lossy().to_lowercase();
+            let mut words = name.rsplit(|each: char| !each.is_alphabetic());
+            words.find_map(|word| SPLITS.into_iter().find(|split| *split == word))
+        })
+        .collect();
+    if splits.len() > 1 {
+        refuse(dir, format!("it holds the splits {splits:?}; name one file, or give each split a directory"))
+    } else {
+        Ok(())
     }
 }
 

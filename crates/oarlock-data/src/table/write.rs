@@ -57,7 +57,10 @@ impl Given<'_> {
                 Arc::new(BooleanArray::from(bytes.iter().map(|byte| *byte != 0).collect::<Vec<_>>()))
             }
             None => {
-                return Err(ArrowError::InvalidArgumentError(format!("{} is {}", self.name, self.kind.dtype)));
+                return Err(ArrowError::InvalidArgumentError(format!(
+                    "{} is {}",
+                    self.name, self.kind.dtype
+                )));
             }
         };
         for len in self.kind.shape.iter().rev() {
