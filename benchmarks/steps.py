@@ -1,5 +1,6 @@
 """One rank of the benchmark of `prepare`: the same model under it and wired by hand, in turns."""
 
+import math
 import os
 import statistics
 import sys
@@ -63,16 +64,16 @@ ours = stepper(*prepare(net := network(), sgd(net), strategy=strategy))
 # The other model must not pass through what `prepare` has put in autograd's place.
 subjects = (ours, torch.autograd.backward), (by_hand(), plain_backward)
 times: tuple[list[float], list[float]] = [], []
-for turn in range(12 * int(sys.argv[2]) + 2):
+for turn in range(40 * int(sys.argv[2]) + 2):
     for which in (turn % 2, 1 - turn % 2):
         step, torch.autograd.backward = subjects[which]
         barrier()
         began = time.monotonic()
-        for _ in range(20):
+        for _ in range(10):
             step()
         torch.zeros(1, device=device()).item()
-        times[which].append((time.monotonic() - began) / 20)
+        times[which].append((time.monotonic() - began) / 10)
 if os.environ["RANK"] == "0":
-    ratios = [a / b for a, b in zip(*times, strict=True)][2:]
+    ratios = [math.log(a / b) for a, b in zip(*times, strict=True)][2:]
     error = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
-    print("figures", *map(statistics.median, times), statistics.mean(ratios), error)
+    print("figures", *map(statistics.median, times), math.exp(statistics.mean(ratios)), error)

@@ -25,6 +25,16 @@ def _mnist(directory: Path, images: Any, labels: Any) -> Any:
     return torchvision.datasets.MNIST(directory, transform=torchvision.transforms.ToTensor())
 
 
+class _Copies:
+    """The limit: unshuffled batches, copied into one buffer."""
+
+    def __init__(self, images: Any, labels: Any) -> None:
+        self._parts, self._labels, self._buffer = images.split(64)[:-1], labels[:64], images[:64].clone()
+
+    def __iter__(self) -> Iterator[Any]:
+        return ((self._buffer.copy_(part), self._labels) for part in self._parts)
+
+
 def _rates(trials: int, loaders: dict[str, Any]) -> dict[str, float]:
     import torch
 
@@ -66,7 +76,9 @@ def loading(trials: int) -> Iterator[Row]:
         }
         counts = 0, min(len(os.sched_getaffinity(0)), 8)
         return {
-            f"{name} {n}": DataLoader(dataset, 64, num_workers=n, persistent_workers=n > 0, **options)
+            f"{name} {n or 'in process'}": DataLoader(
+                dataset, 64, num_workers=n, persistent_workers=n > 0, **options
+            )
             for n in counts
         }
 
@@ -75,7 +87,10 @@ def loading(trials: int) -> Iterator[Row]:
             images, labels = torch.randint(255, shape, dtype=torch.uint8), torch.randint(10, shape[:1])
             table = ol.Table(ol.Table.write(directory / "t.arrow", image=images, label=labels))
             tensors = TensorDataset(images, labels)
-            loaders = {"table": Loader(table, 64, shuffle=True), "tensors": Loader(tensors, 64, shuffle=True)}
+            loaders: dict[str, Any] = {
+                "table": Loader(table, 64, shuffle=True),
+                "tensors": Loader(tensors, 64, shuffle=True),
+            }
             loaders |= peers("`DataLoader`", tensors)
             if size == "28x28":
                 loaders |= peers("torchvision", _mnist(directory, images, labels))
@@ -83,12 +98,15 @@ def loading(trials: int) -> Iterator[Row]:
                     table, 64, shuffle=True, transform=lambda batch: (batch[0][:, None] / 255, batch[1])
                 )
                 loaders["scaled"] = scaled
-            rates = _rates(trials, loaders)
+            loaders["plain copies"] = _Copies(images, labels)
+            rates = _rates(trials * 2, loaders)
             yield _beside(f"`Loader(Table)`, {size}", rates, "table", "`DataLoader`", 3)
-            if size == "28x28":
+            if size != "28x28":
+                yield _beside("The same, beside the limit", rates, "table", "plain copies", 1)
+            else:
                 yield _beside("The same, scaled to floats by `transform`", rates, "scaled", "torchvision", 30)
             # With no workers, as `Loader` has here.
-            yield _beside(f"`Loader(TensorDataset)`, {size}", rates, "tensors", "`DataLoader` 0", 1)
+            yield _beside(f"`Loader(TensorDataset)`, {size}", rates, "tensors", "`DataLoader` in process", 1)
 
 
 def epoch(trials: int) -> Iterator[Row]:

@@ -75,6 +75,9 @@ def test_large_rows_and_text(tmp_path):
     batches = list(Loader(table, 16, shuffle=True))
     assert [len(names) for names, _ in batches] == [16, 16, 8]
     assert all(torch.equal(rows, x[[*map(int, names)]]) for names, rows in batches)
+    # Memory is reused, but never while a part of it is in use.
+    kept = [(int(name), rows[0, :9]) for (name,), rows in Loader(table, 1) if int(name) % 7 == 0]
+    assert all(torch.equal(part, x[index, :9]) for index, part in kept)
 
 
 def test_the_model_s_random_numbers_are_left_alone():

@@ -22,6 +22,14 @@ def _to(batch: Any, device: torch.device) -> Any:
     return tree_map_only(torch.Tensor, lambda each: each.to(device, non_blocking=True), batch)
 
 
+def _with_shares(batches: Iterator[Any], epoch: Epoch, ranks: int) -> Iterator[tuple[int, float, Any]]:
+    # Not `zip` or `enumerate`, which keep a batch for longer than the loop does.
+    steps = itertools.count()
+    for batch in batches:
+        own, whole = epoch.sizes(step := next(steps))
+        yield step, own * ranks / whole, batch
+
+
 class Loader:
     """Every sample is seen exactly once in an epoch, nothing is padded, and all ranks take the same number of steps.
 
@@ -131,17 +139,15 @@ class Loader:
             own_pass = _backward.Pass(
                 (len(self.dataset), *((self._seed % 2**63, number) if self._shuffle else (0, 0)))
             )
-            sizes = map(epoch.sizes, range(epoch.steps))
-            batches = zip(
-                (own * self._ranks / whole for own, whole in sizes), source.batches(epoch), strict=True
-            )
+            batches = _with_shares(source.batches(epoch), epoch, self._ranks)
         must_move = self._device.type != "cpu" and not isinstance(source, Rows)
         try:
-            for step, (share, batch) in enumerate(batches):
+            for step, share, batch in batches:
                 batch = _to(batch, self._device) if must_move else batch
                 if self._transform:
-                    with _generators.seeded(epoch.seeds(step)[-1] ^ 1, self._device):
-                        batch = self._transform(batch)
+                    batch = _generators.seeded(
+                        epoch.seeds(step)[-1] ^ 1, self._device, self._transform, batch
+                    )
                 _backward.weigh(own_pass, share)
                 yield batch
         finally:

@@ -41,39 +41,42 @@ class _Batches(Dataset[Any]):
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        object.__setattr__(self, name, value) if name in ("dataset", "_collate", "_used") else setattr(
-            self.dataset, name, value
-        )
+        is_own = name in ("dataset", "_collate", "_used")
+        object.__setattr__(self, name, value) if is_own else setattr(self.dataset, name, value)
 
     def __getitem__(self, request: Request) -> Any:
         samples, seeds = request
         if not samples:
             # With fewer samples than ranks, some have none.
             return _emptied(self[[0], [0, 0]])
-        before = [each.get() for each in ON_CPU]
-        if self._used is None:
-            self._used = set()
-            batch = self._first_batch(samples, seeds, self._used)
-            drawn = set(range(len(ON_CPU)))
-        else:
+        held = [each.hold() for each in ON_CPU]
+        try:
+            if self._used is None:
+                self._used = set()
+                return self._first_batch(samples, seeds, self._used)
+            # Python's state is slow to get, and what was held will do.
+            marks = [
+                state if each.mark is each.hold else each.mark()
+                for each, state in zip(ON_CPU, held, strict=True)
+            ]
             batch = self._batch(samples, seeds, self._used)
-            drawn = {
+            if new := {
                 index
                 for index, each in enumerate(ON_CPU)
-                if index in self._used or each.mark(each.get()) != each.mark(before[index])
-            }
-            if drawn - self._used:
-                self._used |= drawn
+                if index not in self._used and each.mark() != marks[index]
+            }:
+                self._used |= new
                 batch = self._batch(samples, seeds, self._used)
-        for index in drawn:
-            ON_CPU[index].set(before[index])
-        return batch
+            return batch
+        finally:
+            for each, state in zip(ON_CPU, held, strict=True):
+                each.release(state)
 
     def _first_batch(self, samples: list[int], seeds: list[int], used: set[int]) -> Any:
         def watched(seed: int, call: Callable[[Any], Any], argument: object) -> Any:
-            marks = [(each.seed(seed), each.mark(each.get()))[1] for each in ON_CPU]
+            marks = [(each.seed(seed), each.mark())[1] for each in ON_CPU]
             result = call(argument)
-            used.update(index for index, each in enumerate(ON_CPU) if each.mark(each.get()) != marks[index])
+            used.update(index for index, each in enumerate(ON_CPU) if each.mark() != marks[index])
             return result
 
         return watched(
@@ -122,4 +125,6 @@ class Samples:
 
     def batches(self, epoch: Epoch) -> Iterator[Any]:
         self._requests.epoch = epoch
+        if not self._loader.num_workers and not self._loader.pin_memory:
+            return map(self._loader.dataset.__getitem__, self._requests)
         return iter(self._loader)

@@ -38,10 +38,10 @@ class _Part(IterableDataset[Any]):
         samples = (sample for dataset in [self._dataset] for sample in dataset)
         for number in itertools.count():
             # If it shuffles, it must do so alike on all ranks.
-            with _generators.seeded(
-                hash((self.seed, worker.id if worker else 0, number)) % 2**32, torch.device("cpu")
-            ):
-                step = list(itertools.islice(samples, size))
+            seed = hash((self.seed, worker.id if worker else 0, number)) % 2**32
+            step = _generators.seeded(
+                seed, torch.device("cpu"), lambda: list(itertools.islice(samples, size))
+            )
             if len(step) < (size if self._drop_last else 1):
                 return
             each, extra = divmod(len(step), self._ranks)
@@ -77,7 +77,7 @@ class Stream:
             _Part(dataset, size, drop_last) if shard else dataset, size, drop_last=drop_last, **options
         )
 
-    def batches(self, number: int, own_seed: int, common_seed: int) -> Iterator[tuple[float, Any]]:
+    def batches(self, number: int, own_seed: int, common_seed: int) -> Iterator[tuple[int, float, Any]]:
         """Each with this rank's share of the step. The epoch ends on all ranks when any has no more."""
         if set_epoch := getattr(self._dataset, "set_epoch", None):
             set_epoch(number)
@@ -93,7 +93,7 @@ class Stream:
                     "the data set gives two workers the same first batch; have it divide its samples by get_worker_info(), or use one worker"
                 )
             batches, self._are_workers_checked = itertools.chain(first, batches), True
-        while True:
+        for step in itertools.count():
             size, batch = next(batches, (0, None))
             sizes, marks = zip(
                 *_group.gather_integers(size, 0 if self._is_checked else _fingerprint(batch)), strict=True
@@ -106,7 +106,7 @@ class Stream:
                     " or shard=False if it does divide them itself"
                 )
             self._is_checked = True
-            yield size * len(sizes) / sum(sizes), batch
+            yield step, size * len(sizes) / sum(sizes), batch
         if any(sizes):
             rest = [size, *(size for size, _ in itertools.islice(batches, _MOST_COUNTED))]
             counts = _group.gather_integers(sum(rest), len(rest) > _MOST_COUNTED)
