@@ -8,11 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oarlock.torch import _group
-from oarlock.torch._strategy import Strategy
-
-
-def _same(module: nn.Module) -> nn.Module:
-    return module
+from oarlock.torch._strategy import Strategy, same
 
 
 class _Unprefixed(DistributedDataParallel):
@@ -44,7 +40,7 @@ class _Unprefixed(DistributedDataParallel):
             return getattr(self.module, name)
 
     def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
-        return _same, (self.module,)
+        return same, (self.module,)
 
 
 class Ddp(Strategy):

@@ -1,6 +1,5 @@
 """DeepSpeed's engine, behind a plain `loss.backward()` and `optimizer.step()`."""
 
-import copy
 import json
 import os
 import sys
@@ -33,10 +32,7 @@ class DeepSpeed(Strategy):
         config: dict[str, Any] = json.loads(
             json.dumps(given or {}), object_hook=lambda each: {k: v for k, v in each.items() if v != "auto"}
         )
-        ours = {
-            "gradient_accumulation_steps": self.settings.accumulate,
-            "gradient_clipping": self.settings.clip_norm,
-        }
+        ours = {"gradient_accumulation_steps": self.settings.accumulate}
         for key, option in _ONLY_IN_PREPARE.items():
             if key in config and config[key] != ours.get(key):
                 raise ValueError(f"DeepSpeed's config sets {key}; give prepare its `{option}` instead")
@@ -62,9 +58,10 @@ class DeepSpeed(Strategy):
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
         config = self._config(options.pop("config", None), options.pop("stage", None))
+        stage = config["zero_optimization"]["stage"]
         if _backward.engine:
             raise ValueError("DeepSpeed can train one model in a process; put the others inside it")
-        if self.optimizer and any(self.optimizer.state.values()) and config["zero_optimization"]["stage"]:
+        if self.optimizer and any(self.optimizer.state.values()) and stage:
             raise ValueError(
                 "ZeRO cannot take over the state of an optimizer that has already stepped; pass a new one"
             )
@@ -76,24 +73,17 @@ class DeepSpeed(Strategy):
         _group.join(self.settings.backend)
         share_weights(module)
         self._engine, *_ = self._library.initialize(
-            model=module, optimizer=self.optimizer, config=copy.deepcopy(config), **options
+            model=module, optimizer=self.optimizer, config=config, **options
         )
         if self.optimizer:
             _backward.engine = self._backward
             _backward.intercept()
-        stage = config["zero_optimization"]["stage"]
-        self._usage = _guards.Usage(module)
+        self.usage = _guards.Usage(module)
         self.is_state_spread = stage > 0
         weights = _guards.refuse_weights if stage == 3 else module.state_dict
         for each in module, self._engine:
             vars(each).update(state_dict=weights, load_state_dict=_guards.refuse_loading)
         return self._engine  # type: ignore[no-any-return]
-
-    def gradient_mark(self) -> object:
-        return self._usage.mark
-
-    def settle(self, module: nn.Module) -> None:
-        self._usage.compare()
 
     def _backward(
         self,

@@ -62,7 +62,7 @@ class Fsdp(Strategy):
             fully_shard(block, **options)
         if self.optimizer:
             self._rebind(self.optimizer, {key: module.get_parameter(name) for key, name in names.items()})
-        self._usage = _guards.Usage(module)
+        self.usage = _guards.Usage(module)
         vars(module).update(state_dict=_guards.refuse_weights, load_state_dict=_guards.refuse_loading)
         return module
 
@@ -79,11 +79,8 @@ class Fsdp(Strategy):
                         for key, each in state.items()
                     }
 
-    def gradient_mark(self) -> object:
-        return self._usage.mark
-
     def settle(self, module: nn.Module) -> None:
-        self._usage.compare()
+        super().settle(module)
         # A forward pass without a backward one leaves some gathered.
         for each in module.modules():
             if isinstance(each, FSDPModule):

@@ -6,11 +6,7 @@ from typing import Any
 
 import torch
 
-from oarlock.torch._strategy import Strategy
-
-
-def _same(value: object) -> object:
-    return value
+from oarlock.torch._strategy import Strategy, same
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -59,7 +55,7 @@ class Optimizer(torch.optim.Optimizer):
         return getattr(vars(self)["optimizer"], name)
 
     def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
-        return _same, (self.optimizer,)
+        return same, (self.optimizer,)
 
 
 class ZeroGrad:
@@ -93,4 +89,4 @@ class Scheduler:
         return getattr(vars(self)["scheduler"], name)
 
     def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
-        return _same, (self.scheduler,)
+        return same, (self.scheduler,)

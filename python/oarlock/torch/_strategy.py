@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from oarlock._errors import Fatal
-from oarlock.torch import _backward, _group
+from oarlock.torch import _backward, _group, _guards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,11 @@ def library(module: str, remedy: str) -> ModuleType:
         raise Fatal(f"this strategy needs {module}, which cannot be imported ({error}); {remedy}") from error
 
 
+def same(value: object) -> object:
+    """What a wrapper is unpickled through, to arrive as the object inside it."""
+    return value
+
+
 def tensors_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     return itertools.chain(module.named_parameters(), module.named_buffers())
 
@@ -45,7 +50,7 @@ def share_weights(module: nn.Module) -> None:
 
 
 class Strategy:
-    """`model` is what the loop calls."""
+    """`wrap` returns what the loop calls."""
 
     # The module is changed beyond its weights, so `unwrap` builds a plain one.
     alters_module = False
@@ -57,6 +62,8 @@ class Strategy:
     # A parameter that is unfrozen later trains like the others.
     allows_unfreezing = False
     is_state_spread = False
+    # Kept by those that shard, whose gradients cannot be looked at.
+    usage: _guards.Usage | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -70,6 +77,8 @@ class Strategy:
 
     def settle(self, module: nn.Module) -> None:
         """Comes before the calls of `whole`."""
+        if self.usage:
+            self.usage.compare()
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """A parameter's or a buffer's full value. Every rank calls it."""
@@ -96,6 +105,8 @@ class Strategy:
 
     def gradient_mark(self) -> object:
         """Changes whenever a backward pass adds to the gradients."""
+        if self.usage:
+            return self.usage.mark
         return [(id(each), each.grad._version) for each in self.parameters() if each.grad is not None]
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from oarlock._native import hash_parts
+from oarlock._native import Epoch, hash_parts
 from oarlock.torch import _generators, _group
 
 # What is left over is counted up to here, since it may have no end.
@@ -44,9 +44,10 @@ class _Part(IterableDataset[Any]):
             )
             if len(step) < (size if self._drop_last else 1):
                 return
-            each, extra = divmod(len(step), self._ranks)
-            start = self._rank * each + min(self._rank, extra)
-            yield from step[start : start + each + (self._rank < extra)]
+            split = Epoch(
+                len(step), size, self._ranks, self._rank, drop_last=False, shuffle=False, seed=0, epoch=0
+            )
+            yield from (step[index] for index in split.samples(0))
 
 
 def _fingerprint(batch: Any) -> int:
