@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from flows.hand_over import now
 from timing import BIN, Row, medians
 
 FLOWS = Path(__file__).with_name("flows")
@@ -157,27 +158,25 @@ def fan(trials: int) -> Iterator[Row]:
 
 
 def hand_over(trials: int) -> Iterator[Row]:
-    peaks = [0]
-
     def measure(subject: str) -> list[float]:
         os.sync()
         with home() as directory:
             if subject == "copy":
                 (directory / "from").write_bytes(os.urandom(1 << 20) * (GIB >> 20))
-                began = time.monotonic()
+                began = now()
                 shutil.copyfile(directory / "from", directory / "to")
                 return [time.monotonic() - began]
             flow = start([sys.executable, FLOWS / "hand_over.py", *subject.split()], directory)
-            while subject.startswith("file") and flow.poll() is None:
-                with contextlib.suppress(psutil.Error):
-                    caller = psutil.Process(flow.pid)
-                    peaks.append(
-                        sum(
-                            each.memory_full_info().pss for each in (caller, *caller.children(recursive=True))
-                        )
-                    )
-                time.sleep(0.1)
             return [float(flow.communicate()[0])]
+
+    peaks = [0]
+    with home() as directory:
+        flow = start([sys.executable, FLOWS / "hand_over.py", "file", "call"], directory, WATCHED="1")
+        while flow.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = (caller := psutil.Process(flow.pid)), *caller.children(recursive=True)
+                peaks.append(sum(each.memory_full_info().pss for each in family))
+            time.sleep(0.05)
 
     subjects = [f"{kind} {by}" for kind in ("file", "tensor") for by in ("call", "submit")]
     copy, *times = medians(trials, measure, "copy", *subjects)

@@ -408,7 +408,19 @@ def test_a_terminal_shows_a_live_table_below_the_output(project):
     [
         ("import itertools; ol.task(print).map(itertools.count())", "a run can have 200000 jobs"),
         ("@ol.task\ndef down(): down()\ndown()", "tasks can submit tasks 32 deep"),
+        ("ol.task(len)(bytes((1 << 30) + 1))", "len(): it takes more than 1 GiB besides its arrays"),
+        (
+            "with open('huge.py', 'w') as file: file.truncate(257 << 20)\n@ol.task\ndef uses(): import huge\nuses()",
+            "huge.py, the task's source is larger than 256 MiB",
+        ),
+        # Links are followed, so a thousand of them to a thousand files are a million.
+        (
+            "os.makedirs('top'); os.makedirs('leaf')\nfor n in range(1000):\n"
+            "    open(f'leaf/{n}', 'w').close(); os.symlink('../leaf', f'top/{n}')\nol.task(str)(ol.Dir('top'))",
+            "top holds more than 1000000 files",
+        ),
     ],
+    ids=["jobs", "depth", "value", "source", "files"],
 )
 def test_past_a_limit_the_refusal_is_clear(project, body, message):
     project.flow(body)

@@ -33,6 +33,8 @@ def serve() -> None:
         # Once here, and not in each fork.
         import oarlock._rank.task  # noqa: F401
 
+    gc.freeze()
+    gc.enable()
     report.install(channel)
     fork.keep_sockets_in(boot["scratch"])
     # What `preload` froze must be collected at the end, or libraries report it as leaked.

@@ -4,6 +4,7 @@ When `serve` returns, this process is a rank, and Python goes on to run the user
 itself. So `__main__`, tracebacks, exit handlers and exit statuses are the real thing.
 """
 
+import gc
 import os
 import sys
 
@@ -21,6 +22,8 @@ import site  # noqa: E402
 site.execsitecustomize()
 
 try:
+    # Our own imports leave no garbage. `serve` turns it on again.
+    gc.disable()
     from oarlock._rank.interpreter import serve
 
     serve()
