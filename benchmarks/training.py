@@ -25,14 +25,26 @@ def _mnist(directory: Path, images: Any, labels: Any) -> Any:
     return torchvision.datasets.MNIST(directory, transform=torchvision.transforms.ToTensor())
 
 
+class _Pairs:
+    def __init__(self, images: Any, labels: Any) -> None:
+        self._images, self._labels = images, labels
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._images[index], self._labels[index]
+
+
 class _Copies:
-    """The limit: unshuffled batches, copied into one buffer."""
+    """The limit: unshuffled batches, copied on all cores into three buffers: the last batch, the next and the one ahead."""
 
     def __init__(self, images: Any, labels: Any) -> None:
-        self._parts, self._labels, self._buffer = images.split(64)[:-1], labels[:64], images[:64].clone()
+        self._parts, self._labels = images.split(64)[:-1], labels[:64]
+        self._buffers = [images[:64].clone() for _ in range(3)]
 
     def __iter__(self) -> Iterator[Any]:
-        return ((self._buffer.copy_(part), self._labels) for part in self._parts)
+        return ((self._buffers[at % 3].copy_(part), self._labels) for at, part in enumerate(self._parts))
 
 
 def _rates(trials: int, loaders: dict[str, Any]) -> dict[str, float]:
@@ -91,7 +103,9 @@ def loading(trials: int) -> Iterator[Row]:
                 "table": Loader(table, 64, shuffle=True),
                 "tensors": Loader(tensors, 64, shuffle=True),
             }
-            loaders |= peers("`DataLoader`", tensors)
+            own = _Pairs(images, labels)
+            loaders |= {"own": Loader(own, 64, shuffle=True)} | peers("`DataLoader`", tensors)
+            loaders["its `DataLoader`"] = peers("", own)[" in process"]
             if size == "28x28":
                 loaders |= peers("torchvision", _mnist(directory, images, labels))
                 scaled = Loader(
@@ -107,6 +121,7 @@ def loading(trials: int) -> Iterator[Row]:
                 yield _beside("The same, scaled to floats by `transform`", rates, "scaled", "torchvision", 30)
             # With no workers, as `Loader` has here.
             yield _beside(f"`Loader(TensorDataset)`, {size}", rates, "tensors", "`DataLoader` in process", 1)
+            yield _beside(f"`Loader` over a class of one's own, {size}", rates, "own", "its `DataLoader`", 1)
 
 
 def epoch(trials: int) -> Iterator[Row]:

@@ -1,7 +1,9 @@
 import os
+import uuid
+from pathlib import Path
 
 import pytest
-from harness import Project
+from harness import Project, until
 from stores import BucketStore, DirectoryStore
 
 
@@ -27,6 +29,22 @@ def project(tmp_path, request):
 def root():
     if os.geteuid() != 0:
         pytest.skip("needs root, for namespaces, mounts and cgroups")
+
+
+@pytest.fixture
+def small_cgroup(root):
+    """The file that moves a process into a cgroup with 300 MiB of memory."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    if "memory" in own:
+        cgroup, limit = Path("/sys/fs/cgroup/memory" + own["memory"]), "memory.limit_in_bytes"
+    else:
+        cgroup, limit = Path("/sys/fs/cgroup" + own[""]).parent, "memory.max"
+    cgroup /= f"oarlock-test-{uuid.uuid4()}"
+    cgroup.mkdir()
+    (cgroup / limit).write_text(str(300 << 20))
+    yield cgroup / "cgroup.procs"
+    until(lambda: not (cgroup / "cgroup.procs").read_text(), "the cgroup to empty")
+    cgroup.rmdir()
 
 
 @pytest.hookimpl(wrapper=True)

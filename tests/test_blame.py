@@ -2,8 +2,6 @@
 
 import os
 import signal
-import uuid
-from pathlib import Path
 
 import pytest
 from harness import is_gone, reserved_port, until
@@ -200,22 +198,6 @@ def test_a_rank_that_simply_finished_is_not_blamed(project):
     project.write("go", "")
     run.finish(1)
     assert (project.failure()["rank"], project.failure()["kind"]) == (1, "exception")
-
-
-@pytest.fixture
-def small_cgroup(root):
-    """The file that moves a process into a cgroup with 300 MiB of memory."""
-    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    if "memory" in own:
-        cgroup, limit = Path("/sys/fs/cgroup/memory" + own["memory"]), "memory.limit_in_bytes"
-    else:
-        cgroup, limit = Path("/sys/fs/cgroup" + own[""]).parent, "memory.max"
-    cgroup /= f"oarlock-test-{uuid.uuid4()}"
-    cgroup.mkdir()
-    (cgroup / limit).write_text(str(300 << 20))
-    yield cgroup / "cgroup.procs"
-    until(lambda: not (cgroup / "cgroup.procs").read_text(), "the cgroup to empty")
-    cgroup.rmdir()
 
 
 @pytest.mark.parametrize(

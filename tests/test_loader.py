@@ -6,7 +6,7 @@ import numpy as np
 import oarlock as ol
 import pytest
 import torch
-from oarlock.torch import Loader
+from oarlock.torch import Loader, seed
 from torch.utils.data import TensorDataset
 
 pytestmark = pytest.mark.frameworks
@@ -82,8 +82,8 @@ def test_large_rows_and_text(tmp_path):
 
 def test_the_model_s_random_numbers_are_left_alone():
     def drawn(loader):
-        torch.manual_seed(0)
-        return [torch.rand(()).item() for _ in loader]
+        seed(0)
+        return [(torch.rand(()).item(), random.gauss(), np.random.randn()) for _ in loader]
 
     assert drawn(Loader(Noisy(), 8, transform=lambda batch: torch.rand(3))) == drawn(range(3))
 

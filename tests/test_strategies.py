@@ -154,6 +154,44 @@ def test_sharded_ranks_that_take_different_branches_are_stopped(project, strateg
     )
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES[2:], ids=named)
+def test_unused_weights_stay_and_edits_last(project, strategy):
+    project.write(
+        "job.py",
+        """
+        import copy, json, sys, torch
+        from oarlock.torch import prepare, seed, unwrap
+
+        class Heads(torch.nn.Sequential):
+            def forward(self, head):
+                return self[0](self[head](torch.ones(3))).sum()
+
+        def train(model, optimizer, edits):
+            for head in 1, 2, 2, 1:
+                optimizer.zero_grad()
+                model(head).backward()
+                optimizer.step()
+                with torch.no_grad():
+                    [each.mul_(0.5) for each in model.parameters() if edits]
+            return unwrap(model).state_dict()
+
+        def build():
+            seed(0)
+            model = Heads(*(torch.nn.Linear(3, 3) for _ in range(4)))
+            return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
+
+        prepared, plain = prepare(*build(), **json.loads(sys.argv[1])), build()
+        for edits in False, True:
+            torch.testing.assert_close(train(*prepared, edits), train(*plain, edits))
+            print("alike")
+    """,
+    )
+    refuses = strategy.get("stage") == 3
+    run = project.launch("--nproc-per-node", 2, "job.py", json.dumps(strategy), status=int(refuses))
+    assert run.out.count("alike") == (2 if refuses else 4)
+    assert ("edited in place" in run.err) == refuses
+
+
 def test_mixed_precision_does_not_show(project):
     project.write(
         "job.py",

@@ -235,3 +235,14 @@ def test_a_table_on_s3(project):
     url = f"{project.store.url}table/1.parquet"
     assert project.result("main", "--url", url)["result"] == [1, 7]
     assert project.result("main", "--url", url.rpartition("/")[0])["result"] == [0, 7, 1, 7]
+
+
+def test_a_table_may_be_larger_than_memory(project, small_cgroup):
+    rows = np.arange(8000, dtype="int32").repeat(20_000).reshape(8000, -1)
+    ol.Table.write(project.dir / "t.parquet", x=rows)
+    project.write(
+        "job.py",
+        "import oarlock as ol; t = ol.Table('t.parquet'); print(sum(int(t[n][0].min()) for n in range(len(t))))",
+    )
+    run = project.run("sh", "-c", f"echo $$ > {small_cgroup} && exec python job.py")
+    assert int(run.out) == sum(range(8000))

@@ -55,10 +55,15 @@ impl Epoch {
         self.batches.of_rank(step, self.rank).map(|position| self.order.sample(position)).collect()
     }
 
+    /// For the rank's batch.
+    fn seed(&self, step: u64) -> u32 {
+        self.order.seed(!self.batches.of_rank(step, self.rank).start)
+    }
+
     /// One for each of the rank's samples, and then one for its batch.
     fn seeds(&self, step: u64) -> Vec<u32> {
         let own = self.batches.of_rank(step, self.rank);
-        own.clone().chain([!own.start]).map(|position| self.order.seed(position)).collect()
+        own.map(|position| self.order.seed(position)).chain([self.seed(step)]).collect()
     }
 }
 

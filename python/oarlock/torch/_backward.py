@@ -26,8 +26,8 @@ is_averaging = False
 # For each pass that is under way: this rank's part of the step's samples, times the number of ranks.
 _shares: dict[Pass, float] = {}
 scaler: Scaler | None = None
-# Runs the backward pass in autograd's place.
-engine: Callable[..., object] | None = None
+# Runs the backward pass in autograd's place, and returns False for losses that are not its model's.
+engine: Callable[..., bool] | None = None
 afterwards: list[Callable[[], None]] = []
 _is_inside = False
 
@@ -60,7 +60,8 @@ def intercept() -> None:
             return original(tensors, *args, **kwargs)
 
         def run(losses: list[torch.Tensor]) -> None:
-            (engine or original)(losses, *args, **kwargs)
+            if not (engine and engine(losses, *args, **kwargs)):
+                original(losses, *args, **kwargs)
             for act in afterwards:
                 act()
 

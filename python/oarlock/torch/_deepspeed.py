@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from oarlock.torch import _backward, _group, _guards
+from oarlock.torch._precision import leaves
 from oarlock.torch._strategy import Strategy, library, share_weights
+from oarlock.torch._zero import Zero
 
 _ONLY_IN_PREPARE = {
     "gradient_accumulation_steps": "accumulate",
@@ -22,7 +24,7 @@ class DeepSpeed(Strategy):
     """The option `stage` is ZeRO's, and `config` a dict or a JSON file. The others go to `deepspeed.initialize`."""
 
     alters_module = needs_step = casts_by_itself = True
-    leaves_gradients = False
+    leaves_gradients = _was_called = False
 
     def _config(self, given: Any, stage: int | None) -> dict[str, Any]:
         if isinstance(given, str | os.PathLike):
@@ -75,10 +77,14 @@ class DeepSpeed(Strategy):
         self._engine, *_ = self._library.initialize(
             model=module, optimizer=self.optimizer, config=config, **options
         )
+        self.usage = self._usage = _guards.Usage(module)
         if self.optimizer:
             _backward.engine = self._backward
             _backward.intercept()
-        self.usage = _guards.Usage(module)
+            module.register_forward_pre_hook(self._note_call)
+            self._zero = Zero(self._engine, self.usage.unused)
+            self._watched = [] if self._zero.follows_edits else list(module.parameters())
+            self._edits = self._count_edits()
         self.is_state_spread = stage > 0
         weights = _guards.refuse_weights if stage == 3 else module.state_dict
         for each in module, self._engine:
@@ -92,16 +98,35 @@ class DeepSpeed(Strategy):
         retain_graph: bool | None = None,
         *_: object,
         **__: object,
-    ) -> None:
+    ) -> bool:
+        # Walking the graph is slow, and the usual loop spares us it.
+        was_called, self._was_called = self._was_called, False
+        if not was_called and set(self._engine.module.parameters()).isdisjoint(leaves(losses)):
+            return False
         if gradients is not None or len(losses) != 1:
             raise ValueError("under DeepSpeed, `backward` takes one scalar loss")
         self._engine.backward(losses[0], retain_graph=bool(retain_graph))
+        return True
+
+    def _note_call(self, *_: object) -> None:
+        self._was_called |= torch.is_grad_enabled()
+
+    def _count_edits(self) -> int:
+        return sum(each._version for each in self._watched)
 
     def pass_ends(self, is_last: bool) -> bool:
+        if self._count_edits() != self._edits:
+            raise RuntimeError(
+                "a weight was edited in place, which DeepSpeed would undo;"
+                " that needs ZeRO 0 to 2, with fp32 weights and no offloading"
+            )
         # The engine needs its own `zero_grad` meanwhile.
         for_the_loop = vars(self._engine).pop("zero_grad")
         self._engine.step()
         vars(self._engine)["zero_grad"] = for_the_loop
+        self._edits = self._count_edits()
+        if is_last:
+            self._usage.used.clear()
         return bool(self._engine.was_step_applied())
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:

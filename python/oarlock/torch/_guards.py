@@ -50,13 +50,19 @@ class Usage:
     def __init__(self, module: nn.Module) -> None:
         self.mark = 0
         self._steps = 0
-        for index, each in enumerate(module.parameters()):
-            if each.requires_grad:
-                each.register_post_accumulate_grad_hook(functools.partial(self._note, index))  # type: ignore[no-untyped-call]
+        self._trainable = [each for each in module.parameters() if each.requires_grad]
+        # The indexes of those that have had one since this was last cleared.
+        self.used: set[int] = set()
+        for index, each in enumerate(self._trainable):
+            each.register_post_accumulate_grad_hook(functools.partial(self._note, index))  # type: ignore[no-untyped-call]
         weakref.finalize(module, register_optimizer_step_post_hook(self._stepped).remove)
 
     def _note(self, index: int, _parameter: object) -> None:
         self.mark += hash((index, self._steps)) ** 2 % 2**61
+        self.used.add(index)
+
+    def unused(self) -> list[nn.Parameter]:
+        return [each for index, each in enumerate(self._trainable) if index not in self.used]
 
     def _stepped(self, *_: object) -> None:
         self._steps += 1

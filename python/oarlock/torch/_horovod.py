@@ -52,12 +52,12 @@ class Horovod(Strategy):
         if self._is_adasum and (options or self.settings.autocast is torch.float16):
             raise ValueError(f'op="adasum" cannot be used with {", ".join(options) or "fp16 precision"}')
         if self.optimizer and not self._is_adasum:
+            self._name = str(len(_backward.afterwards))
+            self._reduced = [each for each in module.parameters() if each.requires_grad]
             # Only its hooks are used. The loop's own optimizer steps, and so keeps its state and its scheduler.
             self._reducer = hvd.DistributedOptimizer(
                 self.optimizer,
-                named_parameters=[
-                    (f"{len(_backward.afterwards)}.{name}", each) for name, each in module.named_parameters()
-                ],
+                named_parameters=[(f"{self._name}.{name}", each) for name, each in module.named_parameters()],
                 compression=self._compression,
                 backward_passes_per_step=self.settings.accumulate,
                 **options,
@@ -69,7 +69,13 @@ class Horovod(Strategy):
     def _finish_reducing(self) -> None:
         """So that the loop sees the same gradients after `backward` as under the other strategies."""
         if self._is_last and self._reducer._handles:
+            used = torch.tensor([each.grad is not None for each in self._reduced], dtype=torch.float32)
+            users = self._hvd.allreduce_async_(used, name=self._name, op=self._hvd.Sum)
             self._reducer.synchronize()
+            for each, count in zip(self._reduced, self._hvd.synchronize(users).tolist(), strict=True):
+                # Horovod has filled in zeros, by which decay and momentum would move it.
+                if not count:
+                    each.grad = None
 
     def expect(self, is_last: bool) -> None:
         self._is_last = is_last

@@ -145,9 +145,7 @@ class Loader:
             for step, share, batch in batches:
                 batch = _to(batch, self._device) if must_move else batch
                 if self._transform:
-                    batch = _generators.seeded(
-                        epoch.seeds(step)[-1] ^ 1, self._device, self._transform, batch
-                    )
+                    batch = _generators.seeded(epoch.seed(step) ^ 1, self._device, self._transform, batch)
                 _backward.weigh(own_pass, share)
                 yield batch
         finally:

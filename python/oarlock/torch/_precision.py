@@ -26,7 +26,7 @@ class Cast:
         )
 
 
-def _leaves(losses: list[torch.Tensor]) -> list[torch.Tensor]:
+def leaves(losses: list[torch.Tensor]) -> list[torch.Tensor]:
     seen: set[Any] = {loss.grad_fn for loss in losses} - {None}
     pending = list(seen)
     while pending:
@@ -46,7 +46,7 @@ class Scaler:
         self._good_steps = 0
 
     def backward(self, losses: list[torch.Tensor], run: Callable[[list[torch.Tensor]], None]) -> None:
-        reached = {*_leaves(losses), *self.parameters}
+        reached = {*leaves(losses), *self.parameters}
 
         def multiply(factor: float) -> None:
             for each in reached:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from oarlock._native import Epoch
 from oarlock.torch._generators import ON_CPU
@@ -31,6 +31,11 @@ class _Batches(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         self.dataset = dataset
         self._collate = collate
+        self._is_tensors = (
+            type(dataset) is TensorDataset
+            and collate is default_collate
+            and all(type(each) is torch.Tensor and each.layout == torch.strided for each in dataset.tensors)
+        )
         # The indexes of those generators, once there has been a batch.
         self._used: set[int] | None = None
 
@@ -41,7 +46,7 @@ class _Batches(Dataset[Any]):
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_own = name in ("dataset", "_collate", "_used")
+        is_own = name in ("dataset", "_collate", "_is_tensors", "_used")
         object.__setattr__(self, name, value) if is_own else setattr(self.dataset, name, value)
 
     def __getitem__(self, request: Request) -> Any:
@@ -49,16 +54,15 @@ class _Batches(Dataset[Any]):
         if not samples:
             # With fewer samples than ranks, some have none.
             return _emptied(self[[0], [0, 0]])
+        if self._is_tensors:
+            rows = torch.tensor(samples)
+            return [each.index_select(0, rows.to(each.device)) for each in self.dataset.tensors]
         held = [each.hold() for each in ON_CPU]
         try:
             if self._used is None:
                 self._used = set()
                 return self._first_batch(samples, seeds, self._used)
-            # Python's state is slow to get, and what was held will do.
-            marks = [
-                state if each.mark is each.hold else each.mark()
-                for each, state in zip(ON_CPU, held, strict=True)
-            ]
+            marks = [each.mark() for each in ON_CPU]
             batch = self._batch(samples, seeds, self._used)
             if new := {
                 index
