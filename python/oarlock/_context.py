@@ -34,7 +34,7 @@ def context() -> Context:
     """
     if given := os.environ.get("OARLOCK_CONTEXT"):
         fields = json.loads(given)
-        fields.pop("horovod", None)
+        del fields["engine"]
         os.makedirs(fields["workdir"], exist_ok=True)
         return Context(**{**fields, "workdir": Path(fields["workdir"])})
     return Context(

@@ -21,19 +21,22 @@ def _check_count(name: str, value: object, least: int) -> None:
 class Torch:
     """A gang whose ranks get torchrun's variables, so `init_process_group()` works as it is.
 
-    `procs_per_node="auto"` is one rank for each GPU, or one. `nodes=(2, 4)` is a range of sizes, of
-    which one machine takes the largest.
+    `procs_per_node="auto"` is one rank for each GPU, or one. `nodes=(2, 4)` is elastic: the gang goes on
+    smaller when it loses a node, and grows again.
     """
 
     nodes: int | tuple[int, int] = 1
     procs_per_node: int | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
-        least = self.nodes[0] if isinstance(self.nodes, tuple) else self.nodes
-        _check_count("nodes", least, 1)
-        _check_count("the largest number of nodes", self.max_nodes, least)
+        _check_count("nodes", self.min_nodes, 1)
+        _check_count("the largest number of nodes", self.max_nodes, self.min_nodes)
         if self.procs_per_node != "auto":
             _check_count("procs_per_node", self.procs_per_node, 1)
+
+    @property
+    def min_nodes(self) -> int:
+        return self.nodes[0] if isinstance(self.nodes, tuple) else self.nodes
 
     @property
     def max_nodes(self) -> int:
@@ -90,6 +93,7 @@ class TaskOptions(TypedDict, total=False):
     cache: bool
     version: str | int | None
     timeout: Duration | None
+    stall_timeout: Duration | None
     fork: bool
 
 
@@ -104,6 +108,7 @@ class Options:
     cache: bool = False
     version: str | int | None = None
     timeout: Duration | None = None
+    stall_timeout: Duration | None = None
     fork: bool = True
 
     def __post_init__(self) -> None:
@@ -122,8 +127,9 @@ class Options:
                 wanted = str(getattr(kind, "__name__", kind)).replace(f"{__name__}.", "")
                 raise TypeError(f"{option} must be {wanted}, not {getattr(self, option)!r}")
         _check_count("retries", self.retries, 0)
-        if self._timeout_seconds() == 0:
-            raise ValueError("timeout must be longer than 0; None is no timeout")
+        for option in "timeout", "stall_timeout":
+            if self._seconds(option) == 0:
+                raise ValueError(f"{option} must be longer than 0; None is no timeout")
         for name, value in self.env.items():
             # The value may be a secret, so no message repeats it.
             if not isinstance(name, str) or not isinstance(value, str):
@@ -131,12 +137,13 @@ class Options:
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env cannot set {name!r}: no name holds '=', and no name or value a NUL")
 
-    def _timeout_seconds(self) -> float | None:
-        timeout = self.timeout.total_seconds() if isinstance(self.timeout, timedelta) else self.timeout
+    def _seconds(self, option: str) -> float | None:
+        timeout = getattr(self, option)
+        timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         try:
             return None if timeout is None else _native.parse_duration(str(timeout))
         except ValueError as error:
-            raise ValueError(f"timeout: {error}") from None
+            raise ValueError(f"{option}: {error}") from None
 
     def parts(self) -> dict[str, str]:
         """Those that the cache's key covers. The driver adds the gang's size and its kind of device."""
@@ -149,6 +156,7 @@ class Options:
     def request(self) -> dict[str, object]:
         """What the driver is told."""
         gang = self.gang and {
+            "min_nodes": self.gang.min_nodes,
             "nodes": self.gang.max_nodes,
             "procs_per_node": None if self.gang.procs_per_node == "auto" else self.gang.procs_per_node,
         }
@@ -158,6 +166,7 @@ class Options:
             "resources": self.resources.amounts() if self.resources else {},
             "cache": self.cache,
             "retries": self.retries,
-            "timeout": self._timeout_seconds(),
+            "timeout": self._seconds("timeout"),
+            "stall_timeout": self._seconds("stall_timeout"),
             "fork": bool(self.fork),
         }

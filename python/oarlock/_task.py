@@ -180,6 +180,7 @@ def task(
         cache: Reuse the result of an earlier call with the same inputs, code and libraries.
         version: Part of the cache's key, for a change that Oarlock cannot see.
         timeout: The longest that one attempt may take: seconds, a `timedelta` or text such as "4h".
+        stall_timeout: Ends an attempt that has made no progress for this long, and names the rank that it waits for.
         fork: False starts every rank as a fresh interpreter.
     """
 

@@ -1,11 +1,11 @@
 //! One attempt on this node: starts its ranks, and leaves nothing of them behind.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use oarlock_types::{Assignment, NodeStart, Report, Signal};
+use oarlock_types::{Assignment, Event, NodeStart, Report, Signal};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -17,20 +17,34 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 /// The attempt is over once it has dropped its end of `stop`.
 pub(crate) struct Attempt {
     stop: watch::Sender<Option<Stop>>,
+    /// There once its ranks are gone, if they had a `Checkpointer`.
+    training: Rc<Cell<Option<Event>>>,
 }
 
 impl Attempt {
     pub(crate) fn none() -> Self {
-        Self { stop: watch::channel(None).0 }
+        Self { stop: watch::channel(None).0, training: Rc::default() }
     }
 
     pub(crate) fn start(node: Rc<Node>, assignment: Assignment) -> Self {
         let (stop, stopping) = watch::channel(None);
+        let (training, attempt) = (Rc::<Cell<_>>::default(), assignment.attempt);
+        let seen = training.clone();
+        node.keeper.begin_attempt(&assignment);
+        node.watch.begin_attempt(attempt);
         tokio::task::spawn_local(async move {
-            run(&node, &assignment, &stopping).await;
+            tokio::select! {
+                () = run(&node, &assignment, &stopping) => {}
+                () = node.watch.keep(&node) => {}
+            }
+            seen.set(node.keeper.end_attempt().map(|training| Event::Trained { attempt, training }));
             node.reports.send(&Report::Idle);
         });
-        Self { stop }
+        Self { stop, training }
+    }
+
+    pub(crate) fn take_training(&self) -> Option<Event> {
+        self.training.take()
     }
 
     /// The first request picks the signal. A later one can only bring the kill forward.

@@ -2,6 +2,9 @@
 //! An agent serves one job at a time, so every process below it is that job's.
 
 mod attempt;
+mod desk;
+mod follow;
+mod keeper;
 mod meeting;
 mod node;
 mod output;
@@ -10,6 +13,7 @@ mod rank;
 mod records;
 mod requests;
 mod warm;
+mod watch;
 
 use std::io;
 use std::os::fd::OwnedFd;

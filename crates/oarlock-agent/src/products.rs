@@ -39,12 +39,18 @@ pub(crate) struct Products {
     values: BTreeMap<u32, (Option<Value>, bool)>,
     /// What any of them used.
     uses: Uses,
+    /// The job has run at another size than its key says, or from checkpoints that another call made.
+    pub(crate) is_unlike_its_key: bool,
 }
 
 impl Products {
     pub(crate) fn add(&mut self, rank: u32, product: Product) {
         self.values.insert(rank, (product.value, product.bound_to_run));
         self.uses.extend(product.uses);
+    }
+
+    pub(crate) fn begin_attempt(&mut self, has_full_size: bool) {
+        *self = Self { is_unlike_its_key: self.is_unlike_its_key || !has_full_size, ..Self::default() };
     }
 
     /// Picks the value that counts, and caches it where that is asked for and safe.
@@ -68,7 +74,9 @@ impl Products {
         let (task, surroundings) =
             (&job.name, Surroundings { setting: call.setting.clone(), env: job.env.clone() });
         let uses = surroundings.resolve(self.uses);
-        if let Some(((parts, inputs), store)) = call.cache.clone().zip(store).filter(|_| !bound_to_run) {
+        if let Some(((parts, inputs), store)) =
+            call.cache.clone().zip(store).filter(|_| !bound_to_run && !self.is_unlike_its_key)
+        {
             let key = CacheKey::new(task, &parts);
             let entry = CacheEntry { job: call.job.clone(), parts, uses: uses.clone(), value: value.clone() };
             let remember = move || match store.changed_reference(&inputs)? {

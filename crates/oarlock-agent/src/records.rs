@@ -4,7 +4,7 @@ use std::io;
 
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Run, Store};
-use oarlock_types::{Beginning, Call, Event, Holding, JobSpec, Location};
+use oarlock_types::{Beginning, Event, Holding, JobSpec, Location, ProcessId};
 
 use crate::Notices;
 
@@ -32,25 +32,29 @@ impl Records {
         self.journal.iter().for_each(|(journal, ..)| journal.record(job, event.clone()));
     }
 
-    /// A resume that finds this agent's journal waits for its word. So the journal must be there before the
-    /// agent makes sure of its driver and starts anything.
-    pub(crate) async fn open_for(&mut self, run: &Run, call: &Call) {
-        if self
-            .journal
-            .as_ref()
-            .is_none_or(|(_, id, generation)| (id, generation) != (&call.run.id, &call.generation))
-        {
-            self.close().await;
-            let journal = Journal::open(run, call.generation);
-            journal.stored().await.ok();
-            self.journal = Some((journal, call.run.id.clone(), call.generation));
+    /// Only if the open journal is that run's.
+    pub(crate) fn record_in(&self, run: Option<&Run>, job: &str, event: Event) {
+        if self.journal.as_ref().zip(run).is_some_and(|((_, id, _), run)| *id == run.id.id) {
+            self.record(Some(job), event);
         }
     }
 
-    /// Of the launchers that share a store, the first to come records the run.
-    pub(crate) async fn begin_script(&mut self, run: &Run, job: &JobSpec) -> io::Result<()> {
+    /// A resume that finds this agent's journal waits for its word. So the journal must be there before the
+    /// agent makes sure of its driver and starts anything.
+    pub(crate) async fn open_for(&mut self, run: &Run, generation: u32) {
+        if self.journal.as_ref().is_none_or(|(_, id, open)| (id, *open) != (&run.id.id, generation)) {
+            self.close().await;
+            let journal = Journal::open(run, generation);
+            journal.stored().await.ok();
+            self.journal = Some((journal, run.id.id.clone(), generation));
+        }
+    }
+
+    /// Of the launchers that share a store, the first to come records the run. The others learn which that is.
+    pub(crate) async fn begin_script(&mut self, run: &Run, job: &JobSpec) -> io::Result<Option<ProcessId>> {
         let theirs = run.clone();
-        if off_loop(move || theirs.claim_generation(0)).await?.is_none() {
+        let recorder = off_loop(move || theirs.claim_generation(0)).await?;
+        if recorder.is_none() {
             let (journal, id) = (Journal::open(run, 0), run.id.script_job());
             let (task, retries) = (job.name.clone(), job.policy.retries);
             journal.record(
@@ -65,11 +69,12 @@ impl Records {
                 Some(&id),
                 Event::Called { task, retries, parent: None, inputs: None, after: Vec::new() },
             );
-            journal.record(Some(&id), Event::Taken { key: String::new(), holds: Holding::default() });
+            journal
+                .record(Some(&id), Event::Taken { key: String::new(), holds: Holding::default(), term: 0 });
             journal.stored().await.map_err(io::Error::other)??;
             self.journal = Some((journal, run.id.id.clone(), 0));
         }
-        Ok(())
+        Ok(recorder)
     }
 
     pub(crate) fn orphaned(&self) {

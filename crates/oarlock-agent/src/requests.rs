@@ -15,6 +15,8 @@ const ORPHAN_GRACE: Duration = Duration::from_secs(2);
 pub(crate) enum Request {
     /// The signal for the ranks, and how long they have.
     Stop(Signal, Duration),
+    /// Of a preemption.
+    Warn,
     /// The driver has died, and the job does not depend on it.
     CarryOn,
 }
@@ -30,7 +32,7 @@ impl Requests {
     pub(crate) fn new(control: Receiver<Control>, signals: &[Signal]) -> io::Result<Self> {
         Ok(Self {
             control: Some(control),
-            signals: oarlock_os::signals(signals)?,
+            signals: oarlock_os::signals(&Signal::with_warning(signals))?,
             cancellation: JoinSet::new(),
         })
     }
@@ -44,7 +46,7 @@ impl Requests {
         self.cancellation = JoinSet::new();
         let work = tokio::select! {
             work = self.control.as_mut()?.next() => work,
-            Some(_) = self.signals.recv() => return None,
+            Some(signal) = self.signals.recv() => return (signal == Signal::USR1).then_some(Control::Warn),
         };
         self.control.take_if(|_| work.is_none());
         work.filter(|work| !matches!(work, Control::Dismiss))
@@ -75,12 +77,15 @@ impl Requests {
             }
         };
         tokio::select! {
-            Some(signal) = self.signals.recv() => Request::Stop(signal, grace),
+            Some(signal) = self.signals.recv() => {
+                if job.stop_signals.contains(&signal) { Request::Stop(signal, grace) } else { Request::Warn }
+            }
             Some(_) = self.cancellation.join_next() => Request::Stop(Signal::TERM, grace),
             request = control => {
                 self.control.take_if(|_| request.is_none());
                 match request {
                     Some(Control::Stop(signal)) => Request::Stop(signal, grace),
+                    Some(Control::Warn) => Request::Warn,
                     Some(Control::Kill) => Request::Stop(Signal::TERM, Duration::ZERO),
                     None if job.call().is_some_and(|call| !call.tethered) => Request::CarryOn,
                     _ => Request::Stop(Signal::TERM, ORPHAN_GRACE.min(grace)),

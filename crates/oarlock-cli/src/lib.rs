@@ -1,12 +1,14 @@
 //! The `oarlock` command: arguments in, terminal output and an exit status out.
 
 pub mod config;
+mod get;
 mod launch;
 mod logs;
 mod lookup;
 mod ls;
 mod run;
 mod show;
+mod stacks;
 mod steer;
 
 use std::ffi::OsString;
@@ -37,8 +39,10 @@ enum Command {
     Show(show::Args),
     /// Print what a run's ranks wrote
     Logs(logs::Args),
-    /// Copy a result, with its files and arrays, into a directory
-    Get(steer::GetArgs),
+    /// Print where each rank of a running job is, with identical stacks grouped
+    Stacks(stacks::Args),
+    /// Copy a result with its files and arrays, or the weights of a checkpoint, into a directory
+    Get(get::Args),
     /// Wait for a run to end, and give its result
     Wait(steer::WaitArgs),
     /// Stop a run or a job
@@ -105,7 +109,10 @@ impl Ending {
 pub fn main(args: Vec<OsString>, installation: Installation) -> Next {
     let for_python = |command| Next::Python(serde_json::json!(command).to_string());
     let ending = match Cli::try_parse_from(&args).map(|cli| cli.command) {
-        Ok(Command::Resume(args)) => return for_python(run::ForPython::Resume(args)),
+        Ok(Command::Resume(args)) => match args.drop_checkpoints() {
+            Ok(()) => return for_python(run::ForPython::Resume(args)),
+            Err(error) => Err(error),
+        },
         Ok(Command::Run(args)) => match args.gather_options() {
             Ok(args) => return for_python(run::ForPython::Run(args)),
             Err(error) => Err(error),
@@ -145,7 +152,8 @@ fn run(command: Command, line: &[OsString], installation: Installation) -> Resul
         Command::Ls(args) => ls::run(&args)?,
         Command::Show(args) => show::run(&args)?,
         Command::Logs(args) => logs::run(&args)?,
-        Command::Get(args) => steer::get(&args)?,
+        Command::Stacks(args) => stacks::run(&args)?,
+        Command::Get(args) => get::run(&args)?,
         Command::Cancel(args) => steer::cancel(&args)?,
         Command::Rm(args) => steer::rm(&args)?,
         Command::Gc(args) => steer::gc(&args)?,

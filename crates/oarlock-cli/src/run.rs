@@ -49,6 +49,9 @@ pub(crate) struct RunArgs {
 pub(crate) struct ResumeArgs {
     /// A run's id, the start of one, or `last`
     run: String,
+    /// Drop the checkpoints of its jobs, so that unfinished training starts again
+    #[arg(long)]
+    fresh: bool,
     #[command(flatten)]
     #[serde(flatten)]
     options: Options,
@@ -60,6 +63,27 @@ pub(crate) struct ResumeArgs {
 pub(crate) enum ForPython {
     Run(RunArgs),
     Resume(ResumeArgs),
+}
+
+impl ResumeArgs {
+    pub(crate) fn drop_checkpoints(&self) -> Result<(), Error> {
+        if !self.fresh {
+            return Ok(());
+        }
+        let store = oarlock_store::Store::open(oarlock_store::locate(self.options.on.as_deref())?)?;
+        let found = crate::lookup::Found::new(&store, &self.run)?;
+        let refusal = match &found.view {
+            _ if found.job.is_some() => "is a job, and only a run can be resumed",
+            view if view.beginning.origin.is_none() => "is a launched script, which cannot be resumed",
+            view if !view.status.has_ended() => "has not ended; `oarlock cancel` stops it",
+            view => {
+                let mut unfinished =
+                    view.all_jobs().filter(|job| job.status != oarlock_store::Status::Succeeded);
+                return Ok(unfinished.try_for_each(|job| found.run.drop_checkpoints(&job.id))?);
+            }
+        };
+        Err(Error::Usage(format!("{} {refusal}", found.id())))
+    }
 }
 
 impl RunArgs {

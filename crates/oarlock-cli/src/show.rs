@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use oarlock_store::{JobView, RunView, Status};
-use oarlock_types::{NodeStart, StartMode, counted, short_job_id};
+use oarlock_store::{Account, AttemptView, JobView, RunView, Status};
+use oarlock_types::{FailureKind, NodeStart, Restored, StartMode, counted, duration, short_job_id};
 
 use crate::lookup::{Target, local_time, print_json, took};
 use crate::{Error, printable};
@@ -61,7 +61,49 @@ pub(crate) fn abridged(value: &serde_json::Value) -> String {
 
 fn notes(job: &JobView) -> impl Iterator<Item = String> {
     let hit = job.cached_from.iter().map(|from| format!("cached   from job {}", short_job_id(from)));
-    hit.chain(job.miss.iter().map(|reason| format!("miss     {reason}")))
+    let stored = job.checkpoints.iter().map(|each| {
+        let place = if oarlock_store::Shelf::is_path(&each.series) {
+            format!(" in {}", each.series)
+        } else {
+            String::new()
+        };
+        match &each.error {
+            None => format!("stored   the checkpoint of step {}{place}", each.step),
+            Some(error) => {
+                format!("warning  the checkpoint of step {} could not be written: {error}", each.step)
+            }
+        }
+    });
+    let useful = job.account.iter().map(|account| format!("useful   {}", costs(account)));
+    hit.chain(job.miss.iter().map(|reason| format!("miss     {reason}"))).chain(stored).chain(useful)
+}
+
+fn brief(seconds: f64) -> String {
+    match std::time::Duration::from_secs_f64(seconds) {
+        short if seconds < 1.0 => format!("{}ms", short.as_millis()),
+        long => duration::brief(long),
+    }
+}
+
+fn costs(account: &Account) -> String {
+    format!(
+        "{:.1}% of its time; {} lost, {} to recover, {} saving",
+        account.useful_share * 100.0,
+        counted(account.steps_lost, "step"),
+        brief(account.recovery_seconds),
+        brief(account.saving_seconds)
+    )
+}
+
+fn training(attempt: &AttemptView) -> Option<String> {
+    let training = attempt.training.as_ref()?;
+    let from = match training.restored_from {
+        Some(Restored::Memory) => ", restored from memory",
+        Some(Restored::Store) => ", restored from the store",
+        None => "",
+    };
+    let saving = format!("{} in {}", counted(training.snapshots, "snapshot"), brief(training.saving_seconds));
+    Some(format!("  steps: {} to {}{from}; {saving}", training.first_step, training.last_step))
 }
 
 /// Where there are too many, those that did not succeed come first.
@@ -92,6 +134,7 @@ fn table(run: &RunView) -> Vec<String> {
             &job.task.replace('\n', " "),
         ]));
         lines.extend(job.miss.iter().map(|reason| format!("  miss: {reason}")));
+        lines.extend(job.account.iter().map(|account| format!("  useful: {}", costs(account))));
         lines.extend(job.failure.iter().map(|failure| format!("  failed: {}", failure.message)));
     }
     if run.jobs.len() > MOST_JOBS {
@@ -113,7 +156,17 @@ fn attempts(job: &JobView) -> Vec<String> {
         starts.sort();
         starts.dedup();
         lines.extend(starts);
-        lines.extend(attempt.failure.as_ref().map(|failure| format!("  failed: {}", failure.message)));
+        lines.extend(training(attempt));
+        lines.extend(attempt.failure.as_ref().map(|failure| {
+            format!(
+                "  {}: {}",
+                if failure.kind == FailureKind::Preempted { "ended" } else { "failed" },
+                failure.message
+            )
+        }));
+        lines.extend(attempt.steps_lost.zip(attempt.recovery_seconds).map(|(steps, seconds)| {
+            format!("  cost: {} lost, {} to recover", counted(steps, "step"), brief(seconds))
+        }));
     }
     lines
 }

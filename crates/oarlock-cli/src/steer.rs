@@ -1,11 +1,9 @@
-//! `oarlock wait`, `cancel`, `get`, `rm` and `gc`.
+//! `oarlock wait`, `cancel`, `rm` and `gc`.
 
-use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::io::{self, Write};
 use std::time::Duration;
 
-use oarlock_store::{Collection, Owner, Status, Store};
+use oarlock_store::{Collection, Status};
 use oarlock_types::{counted, duration, size};
 
 use crate::lookup::{Found, Target, Where, print_json};
@@ -16,17 +14,6 @@ pub(crate) struct WaitArgs {
     #[command(flatten)]
     target: Target,
     /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct GetArgs {
-    #[command(flatten)]
-    target: Target,
-    /// Where to put it [default: a new directory named after the run]
-    dir: Option<PathBuf>,
-    /// Print one JSON list of the paths
     #[arg(long)]
     json: bool,
 }
@@ -91,49 +78,6 @@ pub(crate) fn cancel(args: &WaitArgs) -> Result<(), Error> {
         "was cancelled".into()
     };
     Ok(writeln!(io::stdout(), "{} {how}", found.id())?)
-}
-
-pub(crate) fn get(args: &GetArgs) -> Result<(), Error> {
-    let found = args.target.find()?;
-    let (id, store) = (found.id(), &found.run.store);
-    let Some(value) = &found.view.value else {
-        let hint = match (found.view.status, &found.job) {
-            (Status::Pending | Status::Running, _) => "; `oarlock wait` waits for it",
-            (Status::Failed | Status::Cancelled, None) => "; a job of it that succeeded can be named instead",
-            _ => "",
-        };
-        return Err(Error::Usage(format!(
-            "{id} has no result: its status is {}{hint}",
-            found.view.status.name()
-        )));
-    };
-    let retrieved = with_progress(store, || store.retrieve(&Owner(id.into()), value));
-    retrieved.map_err(|error| Error::Usage(format!("the result of {id} cannot be had: {error}")))?;
-    let paths = store.export(value, args.dir.as_ref().unwrap_or(&oarlock_types::short_job_id(id).into()))?;
-    if args.json {
-        return Ok(print_json(&paths)?);
-    }
-    Ok(paths.iter().try_for_each(|path| writeln!(io::stdout(), "{}", printable(&path.to_string_lossy())))?)
-}
-
-fn with_progress<T>(store: &Store, work: impl FnOnce() -> T) -> T {
-    let (working, finished) = mpsc::channel::<()>();
-    std::thread::scope(|scope| {
-        scope.spawn(move || {
-            let mut stderr = io::stderr();
-            while finished.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
-                if let (done, total @ 1..) = store.progress.get()
-                    && stderr.is_terminal()
-                {
-                    write!(stderr, "\r{}\x1b[K", oarlock_driver::transfer_line(done, total)).ok();
-                }
-            }
-            if stderr.is_terminal() {
-                write!(stderr, "\r\x1b[K").ok();
-            }
-        });
-        (work(), drop(working)).0
-    })
 }
 
 pub(crate) fn rm(args: &RmArgs) -> Result<(), Error> {

@@ -1,6 +1,8 @@
 //! The order in which ranks see samples, and tables that they gather batches from.
 
+mod copy;
 mod order;
 pub mod table;
 
+pub use copy::copy_all;
 pub use order::{Batches, Order};

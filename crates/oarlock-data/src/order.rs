@@ -63,6 +63,8 @@ impl Order {
 /// How an epoch's positions fall into steps, and each step's to the ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct Batches {
+    /// The first position, which is above 0 where an epoch is resumed.
+    pub start: u64,
     pub len: u64,
     /// The samples of a whole step, over all ranks.
     pub size: u64,
@@ -72,7 +74,7 @@ pub struct Batches {
 
 impl Batches {
     pub fn steps(&self) -> u64 {
-        let (whole, rest) = (self.len / self.size, self.len % self.size);
+        let (whole, rest) = ((self.len - self.start) / self.size, (self.len - self.start) % self.size);
         // Fewer than one for each rank join the step before, if there is one.
         let has_own_step = !self.drop_last && rest > 0 && (rest >= self.ranks || whole == 0);
         whole + u64::from(has_own_step)
@@ -80,7 +82,8 @@ impl Batches {
 
     pub fn of_step(&self, step: u64) -> Range<u64> {
         let is_last = step + 1 == self.steps() && !self.drop_last;
-        step * self.size..if is_last { self.len } else { (step + 1) * self.size }
+        let first = self.start + step * self.size;
+        first..if is_last { self.len } else { first + self.size }
     }
 
     pub fn of_rank(&self, step: u64, rank: u64) -> Range<u64> {
@@ -102,10 +105,19 @@ mod tests {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(2000) })]
 
         #[test]
+        fn a_resumed_epoch_has_the_steps_that_were_left(len in 1..300u64, ranks in 1..9u64, more in 0..40u64, drop_last: bool, at: u64) {
+            let whole = Batches { start: 0, len, size: ranks + more, ranks, drop_last };
+            let done = at % whole.steps().max(1);
+            let rest = Batches { start: whole.of_step(done).start, ..whole };
+            let steps = |batches: Batches, from| (from..batches.steps()).map(|step| batches.of_step(step)).collect::<Vec<_>>();
+            prop_assert_eq!(steps(rest, 0), steps(whole, done));
+        }
+
+        #[test]
         fn each_sample_is_seen_once_in_the_same_order_at_any_size(
             len in 0..300u64, ranks in 1..9u64, more in 0..40u64, drop_last: bool, seed: u64, epoch in 0..5u64,
         ) {
-            let (order, batches) = (Order::new(len, true, seed, epoch), Batches { len, size: ranks + more, ranks, drop_last });
+            let (order, batches) = (Order::new(len, true, seed, epoch), Batches { start: 0, len, size: ranks + more, ranks, drop_last });
             let mut positions = Vec::new();
             for step in 0..batches.steps() {
                 let parts: Vec<_> = (0..ranks).map(|rank| batches.of_rank(step, rank)).collect();

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use oarlock_os::{Scratch, off_loop};
 use oarlock_store::Journal;
-use oarlock_types::{Event, FailureReport, Installation, Location, Outcome, RunId};
+use oarlock_types::{Event, FailureReport, Installation, Location, Outcome, RunId, Signal};
 
 use crate::agents::Agents;
 use crate::display::{Labels, Live};
@@ -33,7 +33,10 @@ pub fn launch(
 ) -> Result<Launched, Error> {
     let scratch = Scratch::create(None)?;
     let launched = oarlock_os::block_on(async {
-        let mut signals = oarlock_os::signals(&job.spec.stop_signals)?;
+        let mut signals = oarlock_os::signals(&Signal::with_warning(&job.spec.stop_signals))?;
+        let stopping = job.spec.stop_signals.clone();
+        let meaning =
+            |signal| if stopping.contains(&signal) { Interrupt::Signal(signal) } else { Interrupt::Warn };
         check(&job)?;
         let live = Rc::new(Live::start(labels(&job), detached)?);
         let agents = Agents::new(installation, &scratch, live.clone())?;
@@ -41,7 +44,7 @@ pub fn launch(
         let launched = tokio::select! {
             launched = run(job, location, &agents, &mut interrupts, detached) => launched,
             () = async {
-                while signals.recv().await.is_some_and(|signal| interrupt.send(Interrupt::Signal(signal)).is_ok()) {}
+                while signals.recv().await.is_some_and(|signal| interrupt.send(meaning(signal)).is_ok()) {}
                 std::future::pending().await
             } => unreachable!("signals are passed on for as long as the job runs"),
         };
@@ -78,13 +81,22 @@ async fn run(
     let (task, retries) = (job.spec.name.clone(), job.spec.policy.retries);
     let plan = Plan::new(job, agents, store.as_ref())?;
     // Where other launchers may share the store, the job's outcome is not this one's to write.
-    let is_all_here = plan.first.nodes_here == plan.first.job.policy.max_nodes;
+    let is_all_here = plan.is_all_here();
+    // Readers must not take the job for dead while its agent is being replaced.
+    let watching = store.as_ref().filter(|_| is_all_here && retries > 0).map(|store| {
+        let journal = Journal::open(&store.run(plan.first.run.clone()), 0);
+        journal.record(Some(&plan.first.run.script_job()), Event::Watching);
+        journal
+    });
     let announce = |run: &RunId| {
         if detached {
             writeln!(std::io::stdout(), "{}", run.id).and_then(|()| oarlock_os::fall_silent()).ok();
         }
     };
     let finished = Supervision::new(plan, agents, String::new()).run(interrupts, &announce).await?;
+    if let Some(journal) = watching {
+        journal.close().await.ok();
+    }
     let run = store.zip(finished.recorded).map(|(store, id)| store.run(id));
     let id = run.as_ref().map(|run| run.id.script_job());
     if let Some(run) = run {

@@ -4,7 +4,7 @@ use std::io;
 
 use oarlock_os::gpus;
 use oarlock_store::Store;
-use oarlock_types::{JobSpec, MAX_LOCAL_RANKS, NodeSpec, Rendezvous, counted};
+use oarlock_types::{JobSpec, MAX_LOCAL_RANKS, NodeSpec, Rendezvous, counted, duration, variables};
 
 use crate::Error;
 use crate::agents::Agents;
@@ -69,6 +69,10 @@ impl Plan {
             Nodes::All => (spec.policy.max_nodes, Some(0), Rendezvous::private(oarlock_os::new_secret()?)),
             Nodes::One { rendezvous, node_rank } => (1, node_rank, rendezvous),
         };
+        if let Some(text) = spec.variable(variables::STALL_WARNING).filter(|text| !text.is_empty()) {
+            let named = |error| Error::Refused(format!("{}: {error}", variables::STALL_WARNING));
+            spec.policy.stall_warning = duration::parse(&text).map_err(named)?;
+        }
         spec.output.terminal = agents.live.terminal.get();
         let first = NodeSpec {
             job: spec,
@@ -83,6 +87,10 @@ impl Plan {
             installation: agents.installation.clone(),
         };
         Ok(Self { first, devices })
+    }
+
+    pub(crate) fn is_all_here(&self) -> bool {
+        self.first.nodes_here == self.first.job.policy.max_nodes
     }
 
     /// The machine's name, and the node's number if it has one, since nodes may share a machine.

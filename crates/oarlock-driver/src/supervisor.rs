@@ -1,12 +1,12 @@
 //! Watches a job's agents on this machine, replaces those that die, and passes signals on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::future::select_all;
 use oarlock_os::sleep_until;
 use oarlock_types::{
-    Control, Event, Failure, FailureKind, Notice, Outcome, RunId, Signal, Uses, Value, duration,
+    Control, Event, Failure, FailureKind, Notice, Outcome, Predecessor, RunId, Signal, Uses, Value, duration,
 };
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -29,6 +29,8 @@ pub(crate) enum Interrupt {
     Signal(Signal),
     /// Whoever waited for the job was killed.
     Abandon,
+    /// The job is to save and start again, as for a preemption.
+    Warn,
 }
 
 pub(crate) struct Finished {
@@ -53,6 +55,12 @@ pub(crate) struct Supervision<'a> {
     port: u16,
     replaced: u32,
     retries_used: u32,
+    /// The number and the size of the attempt that began last.
+    attempt: Option<(u32, u32)>,
+    /// The nodes whose agents have started since then.
+    new: BTreeSet<u32>,
+    /// Node 0 was lost, and all start again once the others have left.
+    is_regrouping: bool,
     cancelled: Option<Signal>,
     kill_agents_at: Option<Instant>,
     end: Option<Result<Outcome, Error>>,
@@ -70,6 +78,9 @@ impl<'a> Supervision<'a> {
             port: 0,
             replaced: 0,
             retries_used: 0,
+            attempt: None,
+            new: BTreeSet::new(),
+            is_regrouping: false,
             cancelled: None,
             kill_agents_at: None,
             end: None,
@@ -90,7 +101,7 @@ impl<'a> Supervision<'a> {
         joined: &dyn Fn(&RunId),
     ) -> Result<Finished, Error> {
         self.start(0);
-        while !self.working.is_empty() {
+        while !self.working.is_empty() || self.regroup() {
             let news = self
                 .working
                 .iter_mut()
@@ -118,6 +129,16 @@ impl<'a> Supervision<'a> {
         Ok(Finished { outcome, ..self.finished })
     }
 
+    /// Returns whether there is an agent again.
+    fn regroup(&mut self) -> bool {
+        match (std::mem::take(&mut self.is_regrouping), self.cancelled) {
+            (true, None) => self.start(0),
+            (true, Some(signal)) => self.give_up(Outcome::Cancelled { signal }),
+            (false, _) => {}
+        }
+        !self.working.is_empty()
+    }
+
     fn say(&self, message: &str) {
         self.agents.live.say(format!("{}{message}", self.prefix));
     }
@@ -127,6 +148,7 @@ impl<'a> Supervision<'a> {
     }
 
     fn start(&mut self, index: u32) {
+        self.new.insert(index);
         match self.plan.node(index, self.port).and_then(|spec| self.agents.start(spec)) {
             Ok(worker) => drop(self.working.insert(index, worker)),
             Err(error) => self.conclude(Err(error.into())),
@@ -147,7 +169,9 @@ impl<'a> Supervision<'a> {
     fn hear(&mut self, index: u32, notice: Notice, joined: &dyn Fn(&RunId)) {
         match notice {
             Notice::Joined { run, port, recorded } if index == 0 => {
-                joined(&run);
+                if self.attempt.is_none() {
+                    joined(&run);
+                }
                 (self.finished.recorded, self.port) = (recorded.then_some(run), port);
                 if self.cancelled.is_none() {
                     (1..self.plan.first.nodes_here).for_each(|index| self.start(index));
@@ -157,8 +181,19 @@ impl<'a> Supervision<'a> {
                 (self.finished.value, self.finished.uses) = (value, uses)
             }
             Notice::Event(Event::Ended { outcome }) if index == 0 => self.conclude(Ok(outcome)),
-            Notice::Event(Event::AttemptEnded { failure, again: true, .. }) if index == 0 => {
-                self.restarting(failure)
+            // An agent that is stopped, and not dead, is only found by its silence.
+            Notice::Event(Event::Ended { outcome: Outcome::Failed { attempt: None, failure } })
+                if failure.kind == FailureKind::NodeLost && failure.node.is_none() && self.end.is_none() =>
+            {
+                self.working.get(&0).iter().for_each(|worker| worker.agent.kill());
+                self.lose_coordinator("stopped answering");
+            }
+            Notice::Event(Event::AttemptStarted { attempt, nodes, .. }) if index == 0 => {
+                self.attempt = Some((attempt, nodes));
+                self.new.clear();
+            }
+            Notice::Event(Event::AttemptEnded { failure, again: true, uses_retry, .. }) if index == 0 => {
+                self.restarting(failure, uses_retry)
             }
             Notice::Warning(warning) => self.say(&warning),
             Notice::Progress(done, total) => {
@@ -177,37 +212,78 @@ impl<'a> Supervision<'a> {
         }
     }
 
-    fn restarting(&mut self, failure: Option<Failure>) {
+    fn restarting(&mut self, failure: Option<Failure>, uses_retry: bool) {
         let Some(failure) = failure else {
             return self.say("restarting with the nodes that are here now, which uses no retry");
         };
+        let is_lost = |index: &u32| {
+            failure.kind == FailureKind::NodeLost
+                && !self.new.contains(index)
+                && failure.node == Some(self.plan.name(*index))
+        };
+        let lost = self.working.range(1..).filter(|(index, _)| is_lost(index));
+        lost.for_each(|(_, worker)| worker.agent.kill());
+        if !uses_retry {
+            return self.say(&format!("{}; restarting, which uses no retry", failure.message));
+        }
         self.retries_used += 1;
         let retry = format!("retry {} of {}", self.retries_used, self.plan.first.job.policy.retries);
         self.say(&format!("{}; restarting ({retry})", failure.message));
     }
 
+    fn may_replace(&mut self) -> bool {
+        self.replaced += 1;
+        self.replaced <= self.plan.first.job.policy.retries.saturating_add(SPARE_AGENTS)
+    }
+
+    fn lost(&self, index: u32, how: &str) -> Failure {
+        Failure::of_node(FailureKind::NodeLost, &self.plan.name(index), &format!("was lost: its agent {how}"))
+    }
+
     /// The node's agent is gone, which is news if the job has not ended.
     fn replace(&mut self, index: u32, how: &str) {
-        if self.end.is_some() || (index > 0 && self.cancelled.is_some()) {
+        if index == 0 {
+            self.lose_coordinator(how);
+        } else if self.end.is_none() && self.cancelled.is_none() && !self.is_regrouping {
+            if self.may_replace() {
+                self.start(index);
+            } else if (self.working.len() as u32) < self.plan.first.job.policy.min_nodes {
+                self.give_up(Outcome::Failed { attempt: None, failure: self.lost(index, how) });
+            }
+        }
+    }
+
+    /// Its part of the snapshots is gone with it, so the other nodes have nothing worth keeping.
+    fn lose_coordinator(&mut self, how: &str) {
+        if self.end.is_some() || self.is_regrouping {
             return;
         }
-        if index > 0 && self.replaced < self.plan.first.job.policy.retries.saturating_add(SPARE_AGENTS) {
-            self.replaced += 1;
-            return self.start(index);
-        }
-        let failure = Failure::of_node(
-            FailureKind::NodeLost,
-            &self.plan.name(index),
-            &format!("was lost: its agent {how}"),
+        let (failure, policy) = (self.lost(0, how), &self.plan.first.job.policy);
+        let next = self.attempt.filter(|_| self.plan.is_all_here() && self.cancelled.is_none()).and_then(
+            |(attempt, nodes)| {
+                let (term, retries_used, failure) = (policy.term(), self.retries_used, failure.clone());
+                policy.after_loss(attempt, Predecessor { term, retries_used, nodes, failure })
+            },
         );
-        let lost = Outcome::Failed { attempt: None, failure };
+        match (next.filter(|_| self.may_replace()), self.cancelled) {
+            (Some(policy), _) => (self.plan.first.job.policy, self.is_regrouping) = (policy, true),
+            (None, Some(signal)) => self.give_up(Outcome::Cancelled { signal }),
+            (None, None) => self.give_up(Outcome::Failed { attempt: None, failure }),
+        }
+        if self.is_regrouping {
+            self.tell(.., &Control::Kill);
+        }
+    }
+
+    fn give_up(&mut self, outcome: Outcome) {
         self.finished.agent_died = true;
-        self.conclude(Ok(self.cancelled.map_or(lost, |signal| Outcome::Cancelled { signal })));
+        self.conclude(Ok(outcome));
     }
 
     fn interrupted(&mut self, interrupt: Interrupt) {
         let grace = self.plan.first.job.policy.grace;
         match interrupt {
+            Interrupt::Warn => self.tell(..1, &Control::Warn),
             Interrupt::Abandon => {
                 self.cancelled.get_or_insert(Signal::TERM);
                 self.tell(.., &Control::Abandon);

@@ -5,11 +5,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use oarlock_types::{
-    Assignment, Event, Failure, FailureKind, Join, Order, Policy, Report, Signal, StoreAddress, duration,
+    Assignment, Event, Failure, FailureKind, Join, Order, Pace, Policy, Report, Sighting, Signal,
+    StoreAddress, duration,
 };
 
-use crate::blame::Evidence;
-use crate::{Command, NodeId};
+use crate::blame::{self, Evidence};
+use crate::ledger::Nodes;
+use crate::vigil::Vigil;
+use crate::{Command, NodeId, hang};
 
 /// How long ranks may run on after a peer's connection error, for the real cause to show itself.
 const SETTLE: Duration = Duration::from_secs(15);
@@ -25,7 +28,16 @@ pub(crate) struct Attempt {
     pub(crate) number: u32,
     pub(crate) evidence: Evidence,
     members: BTreeMap<NodeId, Member>,
+    pub(crate) gang: Nodes,
     busy: BTreeSet<NodeId>,
+    vigil: Vigil,
+    stall_timeout: Option<Duration>,
+    stall_warning: Duration,
+    has_checkpointer: bool,
+    /// When the ranks must have saved, and the signal that then stops them.
+    winding_up: Option<(Duration, Signal)>,
+    parked: usize,
+    preemption: Option<Failure>,
     grace: Duration,
     time_limit: Option<(Duration, Duration)>,
     settle_by: Option<Duration>,
@@ -55,6 +67,7 @@ impl Attempt {
                 nodes: count,
                 first_rank,
                 world_size,
+                term: 0,
                 store,
             };
             out.push(Command::Send(*id, Order::Start(assignment)));
@@ -65,7 +78,15 @@ impl Attempt {
         Self {
             number,
             evidence: Evidence::new(world_size),
+            gang: Nodes::new(members.keys().copied().collect()),
             busy: members.keys().copied().collect(),
+            vigil: Vigil::default(),
+            stall_timeout: policy.stall_timeout,
+            stall_warning: policy.stall_warning,
+            has_checkpointer: false,
+            winding_up: None,
+            parked: 0,
+            preemption: None,
             members,
             grace: policy.grace,
             time_limit: policy.timeout.map(|limit| (now + limit, limit)),
@@ -88,10 +109,13 @@ impl Attempt {
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.stop_by.or([self.settle_by, self.time_limit.map(|(at, _)| at)].into_iter().flatten().min())
+        let of_running = [self.settle_by, self.time_limit.map(|(at, _)| at)].into_iter().flatten().min();
+        let due = [self.vigil.deadline().or(of_running), self.winding_up.map(|(at, _)| at)];
+        self.stop_by.or(due.into_iter().flatten().min())
     }
 
     pub(crate) fn hear(&mut self, node: NodeId, report: Report, now: Duration, out: &mut Vec<Command>) {
+        self.vigil.is_asked |= report == Report::StacksWanted;
         let Some(member) = self.members.get(&node).filter(|_| self.busy.contains(&node)) else { return };
         match report {
             Report::Started(start) => {
@@ -108,6 +132,13 @@ impl Attempt {
             Report::Finished { rank, has_result } if member.ranks.contains(&rank) => {
                 self.evidence.finished(rank, has_result);
             }
+            Report::Checkpointing => self.has_checkpointer = true,
+            Report::Parked => self.parked += 1,
+            Report::Paced(pace) => self.vigil.paced(node, pace),
+            Report::Saw(mut sightings) => {
+                sightings.retain(|each| member.ranks.contains(&each.rank));
+                self.vigil.saw(node, sightings);
+            }
             Report::StartOver if !self.evidence.has_symptoms() => self.stop(Signal::TERM, now, out),
             Report::Idle if self.stop_by.is_none() => {
                 self.lose(node, "went idle without a word of its ranks")
@@ -119,6 +150,8 @@ impl Attempt {
 
     /// The node has no more to do with this attempt. That is a failure if it had ranks running.
     pub(crate) fn lose(&mut self, node: NodeId, how: &str) {
+        self.vigil.paced(node, Pace::Moving);
+        self.vigil.saw(node, Vec::new());
         if self.busy.remove(&node)
             && let Some(member) = self.members.get(&node)
             && self.evidence.vanished(member.ranks.clone())
@@ -134,19 +167,90 @@ impl Attempt {
             return if now >= stop_by { std::mem::take(&mut self.busy) } else { BTreeSet::new() };
         }
         let timed_out = self.time_limit.filter(|(at, _)| now >= *at);
+        let mut has_settled = false;
         if self.evidence.has_symptoms() {
-            let settle_by = *self.settle_by.get_or_insert(now + SETTLE);
-            if now >= settle_by || timed_out.is_some() || self.evidence.all_accounted_for() {
-                self.evidence.blame_the_absent(|rank| node_of(&self.members, rank));
+            has_settled = now >= *self.settle_by.get_or_insert(now + SETTLE) || timed_out.is_some();
+            if self.evidence.all_accounted_for() {
+                self.evidence.blame_the_absent(&[], |rank| node_of(&self.members, rank));
             }
         } else if let Some((_, limit)) = timed_out.filter(|_| !self.evidence.all_accounted_for()) {
             let message = format!("it ran past its timeout of {}", duration::brief(limit));
             self.evidence.struck(Failure::new(FailureKind::Timeout, message));
         }
-        if self.evidence.has_cause() || self.evidence.all_accounted_for() {
-            self.stop(Signal::TERM, now, out);
+        let has_stalled = self.vigil.has_stalled(self.busy.len()) && !self.vigil.is_diagnosed;
+        if let Some(sightings) = self.vigil.findings(now) {
+            self.judge(sightings, has_settled, has_stalled, out);
+        } else if has_settled || has_stalled || self.vigil.is_asked {
+            self.vigil.inspect(&self.busy, now, out);
+        }
+        let is_over = self.evidence.has_cause() || self.evidence.all_accounted_for();
+        match self.winding_up {
+            Some((by, signal)) if is_over || now >= by || self.parked == self.busy.len() => {
+                self.stop(signal, now, out)
+            }
+            _ if is_over => self.stop(Signal::TERM, now, out),
+            _ => {}
         }
         BTreeSet::new()
+    }
+
+    fn judge(
+        &mut self,
+        mut sightings: Vec<Sighting>,
+        has_settled: bool,
+        has_stalled: bool,
+        out: &mut Vec<Command>,
+    ) {
+        if std::mem::take(&mut self.vigil.is_asked) {
+            out.push(Command::Send(NodeId::HOST, Order::Stacks(hang::grouped(&sightings, None, usize::MAX))));
+        }
+        sightings.retain(|each| self.evidence.is_running(each.rank));
+        let node_of = |rank| node_of(&self.members, rank);
+        if has_settled || (has_stalled && self.evidence.has_symptoms()) {
+            self.evidence.blame_the_absent(&sightings, node_of);
+        } else if has_stalled {
+            self.vigil.is_diagnosed = true;
+            let failure = blame::stall(&sightings, self.stall_timeout.unwrap_or(self.stall_warning), node_of);
+            match self.stall_timeout {
+                Some(_) => self.evidence.struck(failure),
+                None => {
+                    let Failure { message, detail, .. } = failure;
+                    let text =
+                        format!("{message}. Nothing is stopped, since there is no stall timeout\n{detail}");
+                    out.push(Command::Send(NodeId::HOST, Order::Say(text)));
+                }
+            }
+        }
+    }
+
+    /// Stops the ranks once they have saved, or after `patience`.
+    pub(crate) fn wind_up(
+        &mut self,
+        signal: Signal,
+        patience: Duration,
+        now: Duration,
+        out: &mut Vec<Command>,
+    ) {
+        if !self.has_checkpointer || !self.is_undisturbed() {
+            return self.stop(signal, now, out);
+        }
+        if self.winding_up.is_none() {
+            out.extend(self.busy.iter().map(|node| Command::Send(*node, Order::WindUp)));
+        }
+        let by = self.winding_up.map_or(now + patience, |(earlier, _)| earlier.min(now + patience));
+        self.winding_up = Some((by, signal));
+    }
+
+    pub(crate) fn preempt(&mut self, node: NodeId, signal: Signal, now: Duration, out: &mut Vec<Command>) {
+        let is_news = self.stop_by.is_none() && !self.evidence.has_cause();
+        if let Some(member) = self.members.get(&node).filter(|_| is_news) {
+            let how = format!("was preempted ({signal})");
+            self.preemption.get_or_insert(Failure::of_node(FailureKind::Preempted, &member.name, &how));
+            // Ranks that are finishing anyway are left to.
+            if !self.evidence.any_finished() {
+                self.wind_up(Signal::TERM, self.grace, now, out);
+            }
+        }
     }
 
     pub(crate) fn stop(&mut self, signal: Signal, now: Duration, out: &mut Vec<Command>) {
@@ -158,7 +262,10 @@ impl Attempt {
     }
 
     pub(crate) fn verdict(&self) -> Option<Failure> {
-        self.evidence.verdict(|rank| node_of(&self.members, rank))
+        // What takes the machine may take a rank or its workers first.
+        let preemption =
+            self.preemption.clone().filter(|_| !self.evidence.all_finished() && !self.evidence.is_fatal());
+        preemption.or_else(|| self.evidence.verdict(|rank| node_of(&self.members, rank)))
     }
 }
 

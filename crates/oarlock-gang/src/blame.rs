@@ -1,7 +1,14 @@
 //! Finds the cause of a failed attempt. It goes by what each rank reported and in which order the
 //! reports arrived, never by the nodes' clocks.
 
-use oarlock_types::{Failure, FailureKind, Fault};
+use std::time::Duration;
+
+use oarlock_types::{Failure, FailureKind, Fault, Sighting, duration};
+
+use crate::hang;
+
+/// In a failure, which every node is sent.
+const MOST_STACKS: usize = 6;
 
 #[derive(Clone)]
 enum Fate {
@@ -129,16 +136,21 @@ impl Evidence {
             .map(|(rank, _)| rank)
     }
 
+    pub(crate) fn is_running(&self, rank: u32) -> bool {
+        matches!(self.fates.get(rank as usize), Some(Fate::Running))
+    }
+
     /// Ranks lost a peer, yet no rank gave a reason. Blames whoever they were waiting for.
-    pub(crate) fn blame_the_absent<'a>(&mut self, node_of: impl Fn(u32) -> &'a str) {
+    pub(crate) fn blame_the_absent<'a>(&mut self, sightings: &[Sighting], node_of: impl Fn(u32) -> &'a str) {
         let Some(witness) = self.first_to_lose_peer.filter(|_| self.cause.is_none()) else { return };
         let silent = self.ranks().find(|(_, fate)| matches!(fate, Fate::Running)).map(|(rank, _)| rank);
-        let absent = match (self.first_finished, silent) {
-            (Some(rank), _) => {
-                Some((rank, FailureKind::Exit, "finished while other ranks were waiting for it"))
+        let absent = match (self.first_finished, hang::absent(sightings, true), silent) {
+            (Some(rank), ..) => {
+                Some((rank, FailureKind::Exit, "finished while other ranks were waiting for it".into()))
             }
-            (None, Some(rank)) if self.running == 1 => {
-                Some((rank, FailureKind::Hang, "stopped answering its peers"))
+            (None, Some(absence), _) => Some((absence.rank, FailureKind::Hang, absence.summary())),
+            (None, None, Some(rank)) if self.running == 1 => {
+                Some((rank, FailureKind::Hang, "stopped answering its peers".into()))
             }
             _ => None,
         };
@@ -146,8 +158,9 @@ impl Evidence {
             None => Cause::Rank(witness),
             Some((rank, kind, summary)) => {
                 let seen = self.fault(witness).map_or("", |fault| &fault.detail);
-                let fault =
-                    Fault { detail: format!("Rank {witness} saw:\n{seen}"), ..Fault::new(kind, summary) };
+                let stacks = hang::grouped(sightings, Some(rank), MOST_STACKS);
+                let detail = format!("{stacks}\n\nRank {witness} saw:\n{seen}").trim_start().into();
+                let fault = Fault { detail, ..Fault::new(kind, summary) };
                 Cause::Other(Box::new(rank_failure(rank, node_of(rank), &fault)))
             }
         });
@@ -177,5 +190,29 @@ fn rank_failure(rank: u32, node: &str, fault: &Fault) -> Failure {
         node: Some(node.into()),
         detail: fault.detail.clone(),
         ..Failure::new(fault.kind, format!("rank {rank} on {node} {}", fault.summary))
+    }
+}
+
+pub(crate) fn stall<'a>(
+    sightings: &[Sighting],
+    lasted: Duration,
+    node_of: impl Fn(u32) -> &'a str,
+) -> Failure {
+    let (absence, stalled) =
+        (hang::absent(sightings, false), format!("no progress for {}", duration::brief(lasted)));
+    let detail = hang::grouped(sightings, absence.as_ref().map(|absence| absence.rank), MOST_STACKS);
+    match absence {
+        Some(absence) => {
+            let summary = format!("{}: {stalled}", absence.summary());
+            rank_failure(
+                absence.rank,
+                node_of(absence.rank),
+                &Fault { detail, ..Fault::new(FailureKind::Hang, summary) },
+            )
+        }
+        None => Failure {
+            detail,
+            ..Failure::new(FailureKind::Hang, format!("{stalled}, and no rank stands out"))
+        },
     }
 }

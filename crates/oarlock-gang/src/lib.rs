@@ -1,10 +1,13 @@
-//! The coordinator: inputs and a time go in, commands come out. It decides membership, attempts
-//! and blame, and touches no process, socket or clock.
+//! The coordinator: inputs and a time go in, commands come out. It decides membership, attempts,
+//! blame and which snapshots are stored, and touches no process, socket or clock.
 
 mod attempt;
 mod blame;
 mod coordinator;
+mod hang;
+mod ledger;
 mod roster;
+mod vigil;
 
 use oarlock_types::{Event, Join, Order, Report};
 
@@ -26,6 +29,8 @@ pub enum Input {
     Disconnected(NodeId),
     /// The time that `Coordinator::deadline` gave has come.
     Tick,
+    /// The term that `Command::Claim` asked for is ours. A coordinator that does not get it hears nothing more.
+    Claimed,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,4 +38,6 @@ pub enum Command {
     Send(NodeId, Order),
     /// Every connected node is to record this.
     Publish(Event),
+    /// Nodes that are out of touch may have chosen another coordinator, so the next term must be won in the store.
+    Claim,
 }

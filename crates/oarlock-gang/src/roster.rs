@@ -45,8 +45,8 @@ impl Roster {
         self.nodes.len() as u32
     }
 
-    pub(crate) fn has_host(&self) -> bool {
-        self.nodes.contains_key(&NodeId::HOST)
+    pub(crate) fn has(&self, id: NodeId) -> bool {
+        self.nodes.contains_key(&id)
     }
 
     /// The nodes of the next attempt, in order: the host, then by node rank, then as they came.

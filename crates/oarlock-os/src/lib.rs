@@ -14,7 +14,7 @@ pub use children::{Child, Children, Exit};
 pub use identity::{hostname, identify, is_alive, name_process, new_run_id, new_secret, this_process};
 pub use link::{Receiver, Sender, inherit, inherited, link, send_fds, unix_stream};
 pub use scratch::Scratch;
-pub use signals::{send_signal, signals, take_over_from_python};
+pub use signals::{pass_warnings_on, send_signal, signals, take_over_from_python};
 
 /// Runs an event loop on this thread. Children must be started from it: they die with it.
 pub fn block_on<T>(main: impl Future<Output = T>) -> io::Result<T> {
@@ -76,6 +76,13 @@ pub fn exit_now() -> ! {
         libc::fflush(std::ptr::null_mut());
         libc::_exit(0)
     }
+}
+
+/// How this user's other processes can open a file that has no name, while it is open here.
+pub fn path_for_others(file: &impl std::os::fd::AsRawFd) -> std::path::PathBuf {
+    // `/proc` may belong to another PID namespace than this process's number does.
+    let own = std::fs::read_link("/proc/self").unwrap_or_default();
+    format!("/proc/{}/fd/{}", own.display(), file.as_raw_fd()).into()
 }
 
 /// The CPUs that this process may run on.

@@ -18,6 +18,26 @@ pub fn total() -> u64 {
     (machine.totalram * u64::from(machine.mem_unit)).min(limit().unwrap_or(u64::MAX))
 }
 
+/// What can still be taken without the kernel killing anyone for it.
+pub fn available() -> u64 {
+    let machine = figure("/proc/meminfo".as_ref(), "MemAvailable:").map_or(u64::MAX, |kib| kib << 10);
+    let room = |limit: &PathBuf| {
+        let limit_bytes: u64 = fs::read_to_string(limit).ok()?.trim().parse().ok()?;
+        let names = ["anon ", "shmem ", "total_rss ", "total_shmem "];
+        let used = names.map(|name| figure(&limit.with_file_name("memory.stat"), name).unwrap_or_default());
+        // Version 1 has `shmem` too, without the cgroups below.
+        Some(limit_bytes.saturating_sub((used[0] + used[1]).max(used[2] + used[3])))
+    };
+    SOURCE.limits.iter().filter_map(room).fold(machine, u64::min)
+}
+
+fn figure(file: &Path, name: &str) -> Option<u64> {
+    fs::read_to_string(file)
+        .ok()?
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
 static SOURCE: LazyLock<Source> = LazyLock::new(|| {
     let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     Source::find(&cgroups, Path::new("/sys/fs/cgroup"))
@@ -49,10 +69,7 @@ impl Source {
     }
 
     fn count(&self) -> Option<u64> {
-        fs::read_to_string(&self.counter)
-            .ok()?
-            .lines()
-            .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+        figure(&self.counter, "oom_kill ")
     }
 
     fn limit(&self) -> Option<u64> {

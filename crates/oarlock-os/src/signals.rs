@@ -1,4 +1,5 @@
 use std::io;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use oarlock_types::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -35,4 +36,33 @@ pub fn send_signal(pid: i32, signal: Signal) -> bool {
 pub fn take_over_from_python() {
     // SAFETY: the default action needs no handler.
     unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+}
+
+static AGENT: AtomicI32 = AtomicI32::new(0);
+static RANK: AtomicI32 = AtomicI32::new(0);
+
+extern "C" fn pass_on(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    let agent = AGENT.load(Ordering::Relaxed);
+    // SAFETY: the kernel passes a valid `info`, and these calls are async-signal-safe.
+    unsafe {
+        let is_warning = (*info).si_pid() != agent && libc::getpid() == RANK.load(Ordering::Relaxed);
+        if !is_warning || libc::kill(agent, libc::SIGUSR1) != 0 {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+}
+
+/// In a rank: has this signal warn its agent of a preemption. From the agent, or in a fork, it kills as before.
+/// A handler in Python would not run while the rank waits in a collective.
+pub fn pass_warnings_on(signal: Signal, agent: i32) {
+    AGENT.store(agent, Ordering::Relaxed);
+    RANK.store(rustix::process::getpid().as_raw_pid(), Ordering::Relaxed);
+    // SAFETY: all zeroes is a valid `sigaction`, and the handler has the signature that `SA_SIGINFO` asks for.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) =
+            (pass_on as *const () as usize, libc::SA_SIGINFO | libc::SA_RESTART);
+        libc::sigaction(signal.0, &action, std::ptr::null_mut());
+    }
 }

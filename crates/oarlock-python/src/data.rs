@@ -32,10 +32,11 @@ impl Epoch {
         shuffle: bool,
         seed: u64,
         epoch: u64,
+        start: u64,
     ) -> Self {
         Self {
             order: Order::new(len, shuffle, seed, epoch),
-            batches: Batches { len, size, ranks, drop_last },
+            batches: Batches { start: start.min(len), len, size, ranks, drop_last },
             rank,
         }
     }
@@ -67,7 +68,7 @@ impl Epoch {
     }
 }
 
-fn raised(error: io::Error) -> PyErr {
+pub(crate) fn raised(error: io::Error) -> PyErr {
     if error.kind() == io::ErrorKind::InvalidData {
         PyValueError::new_err(error.to_string())
     } else {

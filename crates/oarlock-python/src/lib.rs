@@ -1,6 +1,7 @@
 //! The `oarlock._native` extension: conversions, and no logic.
 
 mod blobs;
+mod checkpoints;
 mod data;
 
 #[pyo3::pymodule]
@@ -16,6 +17,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::blobs::{Blobs, Mapping, Placed, hash_parts};
+    #[pymodule_export]
+    use crate::checkpoints::{Shelf, copy_spans, pass_warnings_on};
     #[pymodule_export]
     use crate::data::{Epoch, Table, tables_directory, write_table};
 

@@ -29,10 +29,46 @@ struct Document {
 struct Array {
     blob: usize,
     start: u64,
-    size: u64,
-    /// As safetensors has them.
-    dtype: String,
-    shape: Vec<u64>,
+    #[serde(flatten)]
+    layout: Layout,
+}
+
+/// As safetensors has it.
+#[derive(Deserialize)]
+pub(crate) struct Layout {
+    pub(crate) size: u64,
+    pub(crate) dtype: String,
+    pub(crate) shape: Vec<u64>,
+}
+
+pub(crate) fn refuse_existing(paths: &[PathBuf]) -> io::Result<()> {
+    match paths.iter().find(|path| path.symlink_metadata().is_ok()) {
+        Some(path) => {
+            Err(io::Error::other(format!("{} exists already; name another directory", path.display())))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A new file with its header. The arrays' bytes are to follow, in this order.
+pub(crate) fn begin_safetensors<'a>(
+    path: &Path,
+    arrays: impl Iterator<Item = (&'a str, &'a Layout)>,
+) -> io::Result<File> {
+    let (mut header, mut end) = (Map::new(), 0);
+    for (name, Layout { size, dtype, shape }) in arrays {
+        if header
+            .insert(name.into(), json!({"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}))
+            .is_some()
+        {
+            return Err(io::Error::other(format!("two of the result's arrays would be named {name}")));
+        }
+        end += size;
+    }
+    let mut header = serde_json::to_vec(&header)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let mut file = File::create_new(path)?;
+    file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat()).map(|()| file)
 }
 
 /// Drops the tags that make the tree exact. `leaf` gets each tagged node that has no plain form, and its path.
@@ -116,12 +152,7 @@ impl Store {
         let arrays_file = (!named_arrays.is_empty()).then(|| dir.join(ARRAYS));
         let paths = [dir.join(RESULT)].into_iter().chain(arrays_file.clone());
         let paths: Vec<_> = paths.chain(trees.iter().map(|(path, _)| path.clone())).collect();
-        if let Some(path) = paths.iter().find(|path| path.symlink_metadata().is_ok()) {
-            return Err(io::Error::other(format!(
-                "{} exists already; name another directory",
-                path.display()
-            )));
-        }
+        refuse_existing(&paths)?;
         fs_err::create_dir_all(dir)?;
         trees.iter().try_for_each(|(path, tree)| self.blobs.lay_out(tree, path, false, 0o644))?;
         arrays_file.map_or(Ok(()), |path| self.write_arrays(&named_arrays, &blobs, &path))?;
@@ -130,23 +161,12 @@ impl Store {
     }
 
     fn write_arrays(&self, arrays: &[(String, &Array)], blobs: &[Blob], path: &Path) -> io::Result<()> {
-        let (mut header, mut end) = (Map::new(), 0);
-        for (name, array) in arrays {
-            let entry =
-                json!({"dtype": array.dtype, "shape": array.shape, "data_offsets": [end, end + array.size]});
-            if header.insert(name.clone(), entry).is_some() {
-                return Err(io::Error::other(format!("two of the result's arrays would be named {name}")));
-            }
-            end += array.size;
-        }
-        let mut header = serde_json::to_vec(&header)?;
-        header.resize(header.len().next_multiple_of(8), b' ');
-        let mut file = File::create_new(path)?;
-        file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
+        let mut file =
+            begin_safetensors(path, arrays.iter().map(|(name, array)| (name.as_str(), &array.layout)))?;
         for (_, array) in arrays {
             let mut blob = self.blobs.open(blobs.get(array.blob).ok_or(io::ErrorKind::InvalidData)?)?;
             blob.seek(SeekFrom::Start(array.start))?;
-            io::copy(&mut blob.file_mut().take(array.size), file.file_mut())?;
+            io::copy(&mut blob.file_mut().take(array.layout.size), file.file_mut())?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 mod blobs;
 mod cache;
+mod checkpoints;
 mod export;
 mod gc;
 mod journal;
@@ -13,6 +14,7 @@ mod logs;
 mod objects;
 mod run;
 mod store;
+mod terms;
 mod urls;
 pub mod uses;
 mod values;
@@ -24,6 +26,7 @@ use oarlock_types::Place;
 
 pub use blobs::{Blobs, Hash, Owner, Placed, Tree};
 pub use cache::{CacheEntry, CacheKey};
+pub use checkpoints::{Fetched, Shelf};
 pub use gc::{Collected, Collection};
 pub use journal::Journal;
 pub use location::locate;
@@ -31,7 +34,8 @@ pub use logs::{Chunk, ChunkReader, LogReader, LogWriter};
 pub use objects::Progress;
 pub use run::{Cancellations, Run};
 pub use store::Store;
-pub use view::{AttemptView, JobView, RunReader, RunSummary, RunView, Status, Take};
+pub use terms::Seat;
+pub use view::{Account, AttemptView, JobView, RunReader, RunSummary, RunView, Status, Take};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

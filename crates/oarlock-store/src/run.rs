@@ -9,7 +9,7 @@ use oarlock_types::{Event, ProcessId, RunId, split_job_id};
 use crate::blobs::VIEWS;
 use crate::blobs::pins::PINS;
 use crate::objects::{Growing, Objects};
-use crate::{Journal, Result, RunReader, RunSummary, RunView, Store};
+use crate::{Journal, Result, RunReader, RunSummary, RunView, Shelf, Store};
 
 pub(crate) const RUNS: &str = "runs";
 pub(crate) const JOURNALS: &str = "journals";
@@ -17,6 +17,8 @@ pub(crate) const HEARTBEATS: &str = "alive";
 pub(crate) const LOGS: &str = "logs";
 const CLAIMS: &str = "claims";
 const CANCELLED: &str = "cancelled";
+const CHECKPOINTS: &str = "checkpoints";
+const STACKS: &str = "stacks";
 const SUMMARY: &str = "summary.json";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.6f";
 
@@ -104,6 +106,48 @@ impl Run {
         ))
     }
 
+    /// `series` is a `Checkpointer`'s path, or its number among the job's own.
+    pub fn shelf(&self, job: &str, series: &str) -> io::Result<Shelf> {
+        if Shelf::is_path(series) {
+            return Shelf::at(series);
+        }
+        Ok(Shelf::in_store(
+            &self.store,
+            &self.key(&format!("{CHECKPOINTS}/{}/{series}", split_job_id(job).1)),
+        ))
+    }
+
+    /// Those that have no `path` of their own.
+    pub fn drop_checkpoints(&self, job: &str) -> io::Result<()> {
+        self.objects().delete_below(&self.key(&format!("{CHECKPOINTS}/{}", split_job_id(job).1)))
+    }
+
+    fn stacks_key(&self, job: &str, kind: &str) -> String {
+        self.key(&format!("{STACKS}/{}.{kind}", split_job_id(job).1))
+    }
+
+    /// Asks the job's coordinator for its ranks' stacks. The answer begins with the question.
+    pub fn ask_for_stacks(&self, job: &str) -> io::Result<()> {
+        self.objects().put(&self.stacks_key(job, "question"), crate::unique_name()?.as_bytes())
+    }
+
+    pub fn stacks_question(&self, job: &str) -> io::Result<Option<Vec<u8>>> {
+        self.objects().get(&self.stacks_key(job, "question"))
+    }
+
+    pub fn answer_with_stacks(&self, job: &str, question: &[u8], stacks: &str) -> io::Result<()> {
+        self.objects().put(&self.stacks_key(job, "answer"), &[question, stacks.as_bytes()].concat())
+    }
+
+    /// The answer to the latest question, which may be a later asker's.
+    pub fn stacks(&self, job: &str) -> io::Result<Option<String>> {
+        let (question, answer) =
+            (self.stacks_question(job)?, self.objects().get(&self.stacks_key(job, "answer"))?);
+        let answer =
+            question.zip(answer.as_deref()).and_then(|(question, answer)| answer.strip_prefix(&question[..]));
+        Ok(answer.map(|stacks| String::from_utf8_lossy(stacks).into()))
+    }
+
     pub(crate) fn summary(&self) -> Result<RunSummary> {
         match self.objects().get(&self.key(SUMMARY))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             Some(summary) => Ok(summary),
@@ -145,11 +189,12 @@ impl Run {
         self.store.forget_locally(&self.id.id)
     }
 
-    /// Drops a job's logs and its hold on its values.
+    /// Drops a job's logs, its checkpoints and its hold on its values.
     pub fn remove_job(&self, generation: u32, job: &str) -> io::Result<()> {
         let journal = Journal::open(self, generation);
         journal.record(Some(job), Event::Deleted);
         journal.close().blocking_recv().map_err(io::Error::other)??;
+        self.drop_checkpoints(job)?;
         let own = split_job_id(job).1;
         let logs = Growing::list(self.objects(), &self.key(LOGS))?;
         let logs =

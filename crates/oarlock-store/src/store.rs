@@ -84,6 +84,11 @@ impl Store {
         Ok(store)
     }
 
+    /// On this machine's disk, for files that are soon gone.
+    pub fn scratch(&self) -> std::path::PathBuf {
+        self.location.local.join(Directory::UNFINISHED)
+    }
+
     pub fn is_remote(&self) -> bool {
         self.bucket.is_some()
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Signal, Uses, Value};
+use crate::{Failure, Signal, Training, Uses, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RunId {
@@ -66,7 +66,12 @@ pub enum Event {
     Taken {
         key: String,
         holds: Holding,
+        /// Higher for each coordinator that has taken over from a lost one.
+        #[serde(default)]
+        term: u32,
     },
+    /// The job goes on for as long as this journal's writer lives, even if its coordinator is lost.
+    Watching,
     AttemptStarted {
         attempt: u32,
         world_size: u32,
@@ -81,6 +86,19 @@ pub enum Event {
         attempt: u32,
         failure: Option<Failure>,
         again: bool,
+        #[serde(default)]
+        uses_retry: bool,
+    },
+    Trained {
+        attempt: u32,
+        training: Training,
+    },
+    /// A snapshot is durable, or could not be written.
+    Checkpointed {
+        series: String,
+        index: u64,
+        step: u64,
+        error: Option<String>,
     },
     /// The result, or the exception if the job is about to end as failed.
     Produced {

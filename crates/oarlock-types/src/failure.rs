@@ -89,3 +89,13 @@ impl RankSet {
         }
     }
 }
+
+impl std::fmt::Display for RankSet {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut names: Vec<_> = self.ranks.iter().map(u32::to_string).collect();
+        if self.count as usize > names.len() {
+            names.push(format!("... ({} in all)", self.count));
+        }
+        write!(f, "{} {}", if self.count == 1 { "rank" } else { "ranks" }, names.join(", "))
+    }
+}

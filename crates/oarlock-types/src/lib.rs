@@ -1,5 +1,6 @@
 //! Specs, events, failures and wire messages. No I/O.
 
+mod checkpoint;
 pub mod duration;
 mod event;
 mod failure;
@@ -14,6 +15,7 @@ mod value;
 pub mod variables;
 mod wire;
 
+pub use checkpoint::*;
 pub use event::*;
 pub use failure::*;
 pub use location::*;

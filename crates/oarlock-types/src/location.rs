@@ -9,6 +9,18 @@ pub enum Place {
     S3 { bucket: String, prefix: String },
 }
 
+impl Place {
+    pub fn join(&self, name: &str) -> Self {
+        match self {
+            Self::Directory(root) => Self::Directory(root.join(name)),
+            Self::S3 { bucket, prefix } => Self::S3 {
+                bucket: bucket.clone(),
+                prefix: format!("{prefix}/{name}").trim_matches('/').into(),
+            },
+        }
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -27,7 +27,7 @@ impl fmt::Display for FailureReport<'_> {
             if set.count > 0 {
                 let noun = if failure.rank.is_some() { "other rank" } else { "rank" };
                 let what = if set.count == 1 { one } else { many };
-                footer.push(format!("{} {what} ({}).", counted(set.count, noun), listed(set)));
+                footer.push(format!("{} {what} ({set}).", counted(set.count, noun)));
             }
         };
         others(&failure.also_failed, "then failed too", "then failed too");
@@ -59,12 +59,4 @@ impl fmt::Display for FailureReport<'_> {
         }
         Ok(())
     }
-}
-
-fn listed(set: &RankSet) -> String {
-    let mut names: Vec<_> = set.ranks.iter().map(u32::to_string).collect();
-    if set.count as usize > names.len() {
-        names.push("...".into());
-    }
-    format!("{} {}", if set.count == 1 { "rank" } else { "ranks" }, names.join(", "))
 }

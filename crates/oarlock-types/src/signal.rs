@@ -22,6 +22,8 @@ impl Signal {
     pub const BUS: Self = Self(7);
     pub const FPE: Self = Self(8);
     pub const KILL: Self = Self(9);
+    /// Warns of a preemption.
+    pub const USR1: Self = Self(10);
     pub const SEGV: Self = Self(11);
     pub const TERM: Self = Self(15);
     pub const CHLD: Self = Self(17);
@@ -30,6 +32,11 @@ impl Signal {
 
     /// The signals that stop a job unless the user names others.
     pub const STOPPING: [Self; 4] = [Self::TERM, Self::INT, Self::HUP, Self::QUIT];
+
+    /// All that a job listens for. The warning is one of those that stop it, if the user has named it so.
+    pub fn with_warning(stopping: &[Self]) -> Vec<Self> {
+        stopping.iter().copied().filter(|each| *each != Self::USR1).chain([Self::USR1]).collect()
+    }
 
     pub fn can_be_handled(self) -> bool {
         ![Self::KILL, Self::STOP, Self::ILL, Self::BUS, Self::FPE, Self::SEGV, Self::CHLD].contains(&self)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Holding, Location, Parts, RunId, Signal, Stream, Value};
+use crate::{Failure, FailureKind, Holding, Location, Parts, RunId, Signal, Stream, Value};
 
 pub const MAX_NODES: u32 = 16_384;
 /// The most ranks that one machine runs, over all its nodes.
@@ -48,6 +48,15 @@ pub struct Policy {
     pub first_attempt: u32,
     /// For each attempt.
     pub timeout: Option<Duration>,
+    /// How long an attempt may make no progress.
+    pub stall_timeout: Option<Duration>,
+    /// Without that, how long a stall lasts before it is described.
+    pub stall_warning: Duration,
+    /// A node that has not been heard for this long is lost.
+    pub silence: Duration,
+    /// Nodes that lose touch with the coordinator may choose another.
+    pub is_contested: bool,
+    pub predecessor: Option<Box<Predecessor>>,
     /// From the signal that asks a rank to stop until it is killed.
     pub grace: Duration,
     pub join_timeout: Duration,
@@ -55,7 +64,41 @@ pub struct Policy {
     pub last_call: Duration,
 }
 
+/// What a coordinator takes over from a lost one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Predecessor {
+    pub term: u32,
+    pub retries_used: u32,
+    /// Of the attempt that `failure` ended.
+    pub nodes: u32,
+    pub failure: Failure,
+}
+
 impl Policy {
+    pub fn is_elastic(&self) -> bool {
+        self.min_nodes < self.max_nodes
+    }
+
+    /// Preemption and a change of size use none. `nodes` is the size of the attempt that failed.
+    pub fn uses_retry(&self, kind: FailureKind, nodes: u32) -> bool {
+        !(kind == FailureKind::Preempted || (kind == FailureKind::NodeLost && nodes > self.min_nodes))
+    }
+
+    /// That of a coordinator that takes over in `attempt`, or `None` if the job is out of retries.
+    pub fn after_loss(&self, attempt: u32, predecessor: Predecessor) -> Option<Self> {
+        let is_free = !self.uses_retry(FailureKind::NodeLost, predecessor.nodes);
+        (is_free || predecessor.retries_used < self.retries).then(|| Self {
+            first_attempt: attempt + 1,
+            predecessor: Some(Box::new(predecessor)),
+            ..self.clone()
+        })
+    }
+
+    /// The number that this coordinator's word goes by, in a journal.
+    pub fn term(&self) -> u32 {
+        self.predecessor.as_ref().map_or(0, |predecessor| predecessor.term + 1)
+    }
+
     /// A fixed number of nodes, with torchrun's waiting times.
     pub fn of_size(nodes: u32) -> Self {
         Self {
@@ -64,6 +107,11 @@ impl Policy {
             retries: 0,
             first_attempt: 0,
             timeout: None,
+            stall_timeout: None,
+            stall_warning: Duration::from_secs(300),
+            silence: Duration::from_secs(15),
+            is_contested: false,
+            predecessor: None,
             grace: Duration::from_secs(30),
             join_timeout: Duration::from_secs(600),
             last_call: Duration::from_secs(30),

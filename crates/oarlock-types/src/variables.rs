@@ -3,6 +3,7 @@
 pub const STORE: &str = "OARLOCK_STORE";
 pub const ON: &str = "OARLOCK_ON";
 pub const SHOW_RANKS: &str = "OARLOCK_SHOW_RANKS";
+pub const STALL_WARNING: &str = "OARLOCK_STALL_WARNING";
 pub const SECRET: &str = "OARLOCK_SECRET";
 /// Set in ranks: what `oarlock.context()` returns, as JSON.
 pub const CONTEXT: &str = "OARLOCK_CONTEXT";

@@ -4,7 +4,15 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Fault, NodeSpec, NodeStart, Product, RunId, Signal};
+use crate::{Event, Fault, NodeSpec, NodeStart, Part, ProcessId, Product, RunId, Signal, Snapshot};
+
+/// The coordinator's first word to a node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub run: RunId,
+    /// The run's first coordinator. A node that finds its claim in the store shares that store.
+    pub founder: ProcessId,
+}
 
 /// A node asks for a place in the gang.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +47,86 @@ pub enum Report {
     Idle,
     /// The node's own launcher was told to stop. From the coordinator's node, this cancels the job.
     Leaving(Signal),
+    /// The node was warned of a preemption. One that `leaves` stays until it gets `Order::Release`.
+    Warned {
+        signal: Signal,
+        leaves: bool,
+    },
+    /// A rank has a `Checkpointer`, so a warning leads to a save.
+    Checkpointing,
+    /// All its ranks have captured their parts.
+    Captured(Snapshot),
+    /// All its ranks have saved after a warning, and wait to be stopped.
+    Parked,
+    Kept(Kept),
+    /// A rank waits for the newest snapshot to be durable.
+    Awaited,
+    /// Sent when it changes. An attempt begins as moving.
+    Paced(Pace),
+    Saw(Vec<Sighting>),
+    /// From the coordinator's node, for `oarlock stacks`.
+    StacksWanted,
+    Heartbeat,
+}
+
+/// What a node's ranks have done in the time that a stall takes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Pace {
+    /// One has finished a step or begun a collective.
+    Moving,
+    /// None has, but all are computing.
+    Quiet,
+    Stuck,
+}
+
+/// Where a rank is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sighting {
+    pub rank: u32,
+    pub responsiveness: Responsiveness,
+    /// How many it has begun in PyTorch's default group.
+    pub collectives: Option<u64>,
+    /// The main thread's, with the latest call last. Other threads follow after a blank line.
+    pub stack: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Responsiveness {
+    Running,
+    Unresponsive,
+    Stopped,
+}
+
+/// What a node is to do with the snapshots that it holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Keeping {
+    /// Of those `up_to` this index, only the newest complete one and those `pending` a write are still needed.
+    Hold {
+        series: String,
+        up_to: u64,
+        newest: Option<u64>,
+        pending: Vec<u64>,
+    },
+    Write {
+        series: String,
+        index: u64,
+    },
+    Commit {
+        series: String,
+        index: u64,
+        parts: Vec<Part>,
+    },
+    Settled {
+        series: String,
+        index: u64,
+        error: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kept {
+    Written { series: String, parts: Result<Vec<Part>, String> },
+    Committed { series: String, error: Option<String> },
 }
 
 /// From the coordinator to a node.
@@ -52,6 +140,18 @@ pub enum Order {
     },
     Record(Event),
     Refuse(String),
+    /// The ranks are to save at their next step, and wait.
+    WindUp,
+    /// A node that is leaving holds nothing that is still needed.
+    Release,
+    Keep(Keeping),
+    Inspect,
+    /// These three are for the coordinator's own node: the term that it has won, a message for the user, and the
+    /// answer to `StacksWanted`.
+    Term(u32),
+    Say(String),
+    Stacks(String),
+    Heartbeat,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,7 +162,8 @@ pub struct Assignment {
     pub nodes: u32,
     pub first_rank: u32,
     pub world_size: u32,
-    /// Filled in by the coordinator's shell, which owns the sockets.
+    /// These two are filled in by the coordinator's shell, which owns the sockets and the claims.
+    pub term: u32,
     pub store: StoreAddress,
 }
 
@@ -86,6 +187,8 @@ pub enum Control {
     /// For an idle agent: exit.
     Dismiss,
     Stop(Signal),
+    /// Of a preemption.
+    Warn,
     /// Whoever submitted the job was killed, so nobody waits for a long goodbye.
     Abandon,
     Kill,

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from oarlock._rank import fork, report
+from oarlock._rank import fork, report, watcher
 from oarlock._rank.channel import Channel
 from oarlock._rank.imports import Importer
 from oarlock._rank.libraries import origin_of
@@ -83,6 +83,7 @@ def _become_rank(request: Any, fds: list[int]) -> None:
         args = [os.fsdecode(bytes(arg)) for arg in request["args"]]
         sys.argv[-len(args) :] = sys.orig_argv[-len(args) :] = args
     report.dump_stack_on_crash()
+    watcher.start()
 
 
 def _forget_shadowed(startup_path: list[str], importer: Importer) -> None:

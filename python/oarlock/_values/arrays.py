@@ -10,7 +10,7 @@ from oarlock._values.storage import Json, Storage, hash_of
 
 # An array this large has a blob of its own, which readers map and never copy.
 _LARGE = 4 << 20
-_SAFETENSORS = {
+SAFETENSORS = {
     **{
         f"{kind}{bits}": f"{kind[0].upper()}{bits}"
         for kind in ("int", "uint", "float")
@@ -104,8 +104,8 @@ def content(array: Any) -> Content:
         )
         was = {"torch": name, "strides": strides, "requires_grad": array.requires_grad}
     stored = (
-        {"dtype": _SAFETENSORS[name], "shape": shape}
-        if name in _SAFETENSORS
+        {"dtype": SAFETENSORS[name], "shape": shape}
+        if name in SAFETENSORS
         else {"dtype": "U8", "shape": [len(data)]}
     )
     header = _header({"0": {**stored, "data_offsets": [0, len(data)]}})

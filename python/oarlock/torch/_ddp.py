@@ -17,6 +17,19 @@ class _Unprefixed(DistributedDataParallel):
     # Those with gradients. DDP shares no gradient that bypasses them.
     passes = 0
 
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        if _group.world_size() > 2:
+            # It would regroup its buckets after the first step, and so add in another order than after a restore.
+            self.reducer._push_all_rebuilt_params()
+            self.reducer._rebuild_buckets()
+
+    def _build_parameters_for_reducer(self) -> tuple[list[Any], list[bool]]:
+        """For those buckets, in the order in which a backward pass usually reaches them."""
+        parameters, are_sparse = super()._build_parameters_for_reducer()  # type: ignore[no-untyped-call]
+        step = -1 if _group.world_size() > 2 and not self.find_unused_parameters else 1
+        return parameters[::step], are_sparse[::step]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._count()
         return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]

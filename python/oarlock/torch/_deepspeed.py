@@ -82,8 +82,9 @@ class DeepSpeed(Strategy):
             _backward.engine = self._backward
             _backward.intercept()
             module.register_forward_pre_hook(self._note_call)
-            self._zero = Zero(self._engine, self.usage.unused)
-            self._watched = [] if self._zero.follows_edits else list(module.parameters())
+            self.zero = Zero(self._engine, self.usage.unused)
+            self.replicates_state = not self.zero.masters
+            self._watched = [] if self.zero.follows_edits else list(module.parameters())
             self._edits = self._count_edits()
         self.is_state_spread = stage > 0
         weights = _guards.refuse_weights if stage == 3 else module.state_dict
@@ -128,6 +129,15 @@ class DeepSpeed(Strategy):
         if is_last:
             self._usage.used.clear()
         return bool(self._engine.was_step_applied())
+
+    def before_loading(self) -> None:
+        # ZeRO 3 keeps small parameters gathered.
+        self._engine.empty_partition_cache()
+
+    def after_loading(self) -> None:
+        if self.zero:
+            self.zero.refresh()
+            self._edits = self._count_edits()
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._library.zero.GatheredParameters([tensor] if hasattr(tensor, "ds_id") else []):

@@ -92,7 +92,7 @@ def _has_peers() -> bool:
     return world_size() > 1
 
 
-def _place() -> torch.device:
+def place() -> torch.device:
     """Where small messages go. A group that the user made may have NCCL alone."""
     return torch.device("cpu") if "cpu:" in dist.get_backend_config() else device()
 
@@ -109,7 +109,7 @@ def gather_integers(*values: int) -> list[list[int]]:
     """Each rank's, in one collective."""
     if not _has_peers():
         return [list(values)]
-    own = torch.tensor(values, dtype=torch.int64, device=_place())
+    own = torch.tensor(values, dtype=torch.int64, device=place())
     parts = [torch.empty_like(own) for _ in range(world_size())]
     dist.all_gather(parts, own)
     return [part.tolist() for part in parts]
@@ -132,7 +132,7 @@ def all_reduce(value: Number, op: Literal["sum", "mean", "min", "max", "prod"] =
             .contiguous()
         )
         if _has_peers():
-            total = total if total.is_cuda else total.to(_place())
+            total = total if total.is_cuda else total.to(place())
             dist.all_reduce(total, _OPERATIONS[op][0])
             total = total.to(value.device)
     else:
@@ -153,6 +153,18 @@ def all_gather(obj: T) -> list[T]:
     if _has_peers():
         dist.all_gather_object(gathered, obj)
     return gathered
+
+
+def together(call: Callable[..., T], *args: object) -> list[T]:
+    """Every rank's result. An error that the program could catch is raised on all ranks, so that they stay in step."""
+    try:
+        own: tuple[Any, Exception | None] = call(*args), None
+    except (OSError, ValueError) as error:
+        own = None, error
+    results, errors = zip(*all_gather(own), strict=True)
+    for each in filter(None, errors):
+        raise each
+    return list(results)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Horovod, which finds its ranks through the agent."""
 
-import json
 import os
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 
 from oarlock._errors import Fatal
+from oarlock._rank import desk
 from oarlock.torch import _backward, _group
 from oarlock.torch._strategy import Strategy, library, share_weights
 
@@ -28,8 +28,13 @@ class Horovod(Strategy):
     _is_adasum = False
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
-        given = json.loads(os.environ.get("OARLOCK_CONTEXT", "{}")).get("horovod", {})
+        given = desk.place()["engine"].get("horovod", {})
         os.environ.update({} if "HOROVOD_RANK" in os.environ else given)
+        if _group.world_size() > 2 and (
+            _group.device().type == "cpu" or torch.are_deterministic_algorithms_enabled()
+        ):
+            # It fuses whatever gradients are ready, so the order of summation would differ from run to run.
+            os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
         self._hvd = hvd = library("horovod.torch", "build it with `python -m oarlock.build_horovod`")
         hvd.init()
         if hvd.size() != _group.world_size():
@@ -49,6 +54,7 @@ class Horovod(Strategy):
         _group.join(self.settings.backend)
         share_weights(module)
         self._is_adasum = op in ("adasum", hvd.Adasum)
+        self.replicates_state = not self._is_adasum
         if self._is_adasum and (options or self.settings.autocast is torch.float16):
             raise ValueError(f'op="adasum" cannot be used with {", ".join(options) or "fp16 precision"}')
         if self.optimizer and not self._is_adasum:

@@ -8,9 +8,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset
 
+from oarlock._errors import Fatal
 from oarlock._native import Epoch
+from oarlock._rank import desk
 from oarlock._table import Table
 from oarlock.torch import _backward, _generators, _group
+from oarlock.torch._cursor import Cursor
 from oarlock.torch._rows import Rows
 from oarlock.torch._samples import Samples
 from oarlock.torch._streams import Stream
@@ -22,12 +25,16 @@ def _to(batch: Any, device: torch.device) -> Any:
     return tree_map_only(torch.Tensor, lambda each: each.to(device, non_blocking=True), batch)
 
 
-def _with_shares(batches: Iterator[Any], epoch: Epoch, ranks: int) -> Iterator[tuple[int, float, Any]]:
+# A step's number, this rank's share of it, how much of the epoch is then done, whether it is the last, and the batch.
+Step = tuple[int, float, int, bool, Any]
+
+
+def _steps(batches: Iterator[Any], epoch: Epoch, ranks: int, done: int) -> Iterator[Step]:
     # Not `zip` or `enumerate`, which keep a batch for longer than the loop does.
-    steps = itertools.count()
+    steps, last = itertools.count(), epoch.steps - 1
     for batch in batches:
         own, whole = epoch.sizes(step := next(steps))
-        yield step, own * ranks / whole, batch
+        yield step, own * ranks / whole, (done := done + whole), step == last, batch
 
 
 class Loader:
@@ -63,6 +70,10 @@ class Loader:
         self._rank, self._ranks, self._device = _group.rank(), _group.world_size(), _group.device()
         if (batch_size is None) == (global_batch_size is None):
             raise TypeError("Loader takes either batch_size, for each rank, or global_batch_size")
+        if global_batch_size is None and desk.place()["engine"].get("is_elastic"):
+            raise Fatal(
+                "an elastic gang needs global_batch_size, so that a change of size does not change the training"
+            )
         size = global_batch_size if batch_size is None else batch_size * self._ranks
         if not isinstance(size, int) or size < self._ranks:
             raise ValueError(
@@ -75,8 +86,7 @@ class Loader:
                 f"Loader decides the order itself, and takes no {name}; torch.utils.data.Subset can choose samples"
             )
         self.dataset, self.batch_size, self.global_batch_size = dataset, size // self._ranks, size
-        # The number of the next pass.
-        self.epoch = 0
+        self.cursor = Cursor(self._order)
         self._shuffle, self._seed, self._drop_last, self._transform = (
             bool(shuffle),
             seed % 2**64,
@@ -100,7 +110,7 @@ class Loader:
         else:
             self._source = Samples(dataset, options)
 
-    def _plan(self, number: int, length: int) -> Epoch:
+    def _plan(self, number: int, length: int, start: int = 0) -> Epoch:
         return Epoch(
             length,
             self.global_batch_size,
@@ -110,6 +120,7 @@ class Loader:
             self._shuffle,
             self._seed,
             number,
+            start,
         )
 
     def __len__(self) -> int:
@@ -117,36 +128,40 @@ class Loader:
             raise TypeError("a Loader over an iterable data set has no length")
         return self._plan(0, len(self.dataset)).steps
 
+    def _order(self) -> dict[str, object]:
+        if isinstance(self._source, Stream):
+            return {"seed": self._seed, "global batch size": self.global_batch_size, **self._source.order()}
+        return {"length": len(self.dataset), "seed": self._seed, "shuffling": self._shuffle}
+
     def epochs(self, n: int | None = None) -> Iterator[int]:
-        """The epoch numbers below `n`, or without end."""
-        for number in itertools.count() if n is None else range(n):
-            self.epoch = number
-            yield number
-            self.epoch = number + 1
+        """The epoch numbers below `n`, or without end. After a restore, it and the inner loop go on where they were."""
+        return self.cursor.epochs(n)
 
     def __iter__(self) -> Iterator[Any]:
-        number, self.epoch = self.epoch, self.epoch + 1
-        return self._pass(number)
+        number, done = self.cursor.begin_pass()
+        return self.cursor.follow(self._pass(number, done or 0), done is not None)
 
-    def _pass(self, number: int) -> Iterator[Any]:
+    def _pass(self, number: int, done: int) -> Iterator[tuple[int, bool, Any]]:
         source = self._source
-        # A stream has no end that is known, and needs only the seeds.
-        epoch = self._plan(number, 2**63 if isinstance(source, Stream) else len(self.dataset))
         if isinstance(source, Stream):
-            batches = source.batches(number, epoch.seeds(0)[0], hash((self._seed, number)))
-            own_pass = _backward.Pass(None)
+            # It has no end that is known, and needs only the seeds.
+            epoch, own_pass = self._plan(number, 2**63), _backward.Pass(None)
+            steps = source.steps(
+                number, epoch.seeds(0)[0], hash((self._seed, number)), done, self.cursor.is_watched
+            )
         else:
+            epoch = self._plan(number, len(self.dataset), done)
             own_pass = _backward.Pass(
                 (len(self.dataset), *((self._seed % 2**63, number) if self._shuffle else (0, 0)))
             )
-            batches = _with_shares(source.batches(epoch), epoch, self._ranks)
+            steps = _steps(source.batches(epoch), epoch, self._ranks, done)
         must_move = self._device.type != "cpu" and not isinstance(source, Rows)
         try:
-            for step, share, batch in batches:
+            for step, share, done, is_last, batch in steps:
                 batch = _to(batch, self._device) if must_move else batch
                 if self._transform:
                     batch = _generators.seeded(epoch.seed(step) ^ 1, self._device, self._transform, batch)
                 _backward.weigh(own_pass, share)
-                yield batch
+                yield done, is_last, batch
         finally:
             _backward.end_pass(own_pass)

@@ -45,6 +45,12 @@ class Scaler:
         self._scale = 2.0**16
         self._good_steps = 0
 
+    def state(self) -> tuple[float, int]:
+        return self._scale, self._good_steps
+
+    def load(self, state: tuple[float, int]) -> None:
+        self._scale, self._good_steps = state
+
     def backward(self, losses: list[torch.Tensor], run: Callable[[list[torch.Tensor]], None]) -> None:
         reached = {*leaves(losses), *self.parameters}
 

@@ -24,7 +24,7 @@ class _Prepared(NamedTuple):
     outline: Outline | None
 
 
-_prepared: "weakref.WeakKeyDictionary[nn.Module, _Prepared]" = weakref.WeakKeyDictionary()
+prepared: "weakref.WeakKeyDictionary[nn.Module, _Prepared]" = weakref.WeakKeyDictionary()
 
 
 def _settings(options: dict[str, Any]) -> Settings:
@@ -84,7 +84,7 @@ def prepare(
     """
     if strategy not in _STRATEGIES:
         raise ValueError(f"strategy must be one of {', '.join(_STRATEGIES)}, not {strategy!r}")
-    if model in _prepared:
+    if model in prepared:
         raise ValueError("this model has been prepared already")
     if scheduler is not None and (
         optimizer is None or getattr(scheduler, "optimizer", optimizer) is not optimizer
@@ -105,7 +105,7 @@ def prepare(
     wrapped = chosen.wrap(model, options)
     if _backward.scaler:
         _backward.scaler.parameters += model.parameters()
-    _prepared[wrapped] = _prepared[model] = _Prepared(weakref.ref(model), chosen, outline)
+    prepared[wrapped] = prepared[model] = _Prepared(weakref.ref(model), chosen, outline)
     _backward.is_averaging = _group.world_size() > 1
     if _backward.is_averaging:
         _guards.watch_loaders()
@@ -132,7 +132,7 @@ def unwrap(model: nn.Module, main_only: bool = False) -> nn.Module | None:
     """The plain module with its full weights. Every rank calls it, and with `main_only` all but rank 0 get None."""
     keep = not main_only or _group.rank() == 0
     model = getattr(model, "_orig_mod", model)
-    if (found := _prepared.get(model)) and (module := found.module()) is not None:
+    if (found := prepared.get(model)) and (module := found.module()) is not None:
         if found.outline:
             found.strategy.settle(module)
             return found.outline.fill(module, found.strategy, keep)

@@ -79,10 +79,18 @@ class Scheduler:
         self._optimizer = optimizer
         self._seen = 0
 
+    @property
+    def is_due(self) -> bool:
+        return self._optimizer.updates > self._seen
+
+    @is_due.setter
+    def is_due(self, is_due: bool) -> None:
+        self._seen = self._optimizer.updates - is_due
+
     def step(self, *args: Any, **kwargs: Any) -> None:
         # One that is called once in an epoch advances too, wherever in an accumulation that ends.
-        if self._optimizer.updates > self._seen:
-            self._seen = self._optimizer.updates
+        if self.is_due:
+            self.is_due = False
             self.scheduler.step(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

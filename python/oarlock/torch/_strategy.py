@@ -14,6 +14,7 @@ from torch import nn
 
 from oarlock._errors import Fatal
 from oarlock.torch import _backward, _group, _guards
+from oarlock.torch._zero import Zero
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,9 @@ class Strategy:
     # A parameter that is unfrozen later trains like the others.
     allows_unfreezing = False
     is_state_spread = False
+    # All ranks' optimizers have the same state, or shards of one.
+    replicates_state = True
+    zero: Zero | None = None
     # Kept by those that shard, whose gradients cannot be looked at.
     usage: _guards.Usage | None = None
 
@@ -83,6 +87,12 @@ class Strategy:
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """A parameter's or a buffer's full value. Every rank calls it."""
         return tensor.detach()
+
+    def before_loading(self) -> None:
+        """A checkpoint is about to be copied into the module's tensors, or into this rank's shards of them."""
+
+    def after_loading(self) -> None:
+        pass
 
     def parameters(self) -> list[torch.Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else []

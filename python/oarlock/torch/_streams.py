@@ -45,7 +45,15 @@ class _Part(IterableDataset[Any]):
             if len(step) < (size if self._drop_last else 1):
                 return
             split = Epoch(
-                len(step), size, self._ranks, self._rank, drop_last=False, shuffle=False, seed=0, epoch=0
+                len(step),
+                size,
+                self._ranks,
+                self._rank,
+                drop_last=False,
+                shuffle=False,
+                seed=0,
+                epoch=0,
+                start=0,
             )
             yield from (step[index] for index in split.samples(0))
 
@@ -58,6 +66,16 @@ def _fingerprint(batch: Any) -> int:
         for each in tree_leaves(batch)
     )
     return int(hash_parts(list(leaves))[:15], 16)
+
+
+def _drawn_from(seed: int, loader: DataLoader[Any]) -> Iterator[Any]:
+    """What a stream draws in this process must not depend on the model's draws, or it could not be read again."""
+    cpu = torch.device("cpu")
+    batches = _generators.seeded(seed, cpu, iter, loader)
+    for step in itertools.count():
+        if (batch := _generators.seeded(hash((seed, step)) % 2**32, cpu, next, batches, None)) is None:
+            return
+        yield batch
 
 
 class Stream:
@@ -78,7 +96,25 @@ class Stream:
             _Part(dataset, size, drop_last) if shard else dataset, size, drop_last=drop_last, **options
         )
 
-    def batches(self, number: int, own_seed: int, common_seed: int) -> Iterator[tuple[int, float, Any]]:
+    def order(self) -> dict[str, object]:
+        """What decides which samples a step has."""
+        ranks = None if isinstance(self._loader.dataset, _Part) else _group.world_size()
+        return {"number of ranks": ranks, "number of workers": self._loader.num_workers}
+
+    def steps(
+        self, number: int, own_seed: int, common_seed: int, done: int, looks_ahead: bool
+    ) -> Iterator[tuple[int, float, int, bool, Any]]:
+        """As `Loader` takes them. The steps that are `done` are read again, and passed over."""
+        batches = itertools.islice(self._batches(number, own_seed, common_seed), done, None)
+        pairs = (
+            itertools.pairwise(itertools.chain(batches, [None]))
+            if looks_ahead
+            else ((each, each) for each in batches)
+        )
+        for (step, share, batch), following in pairs:  # type: ignore[misc]
+            yield step, share, step + 1, following is None, batch
+
+    def _batches(self, number: int, own_seed: int, common_seed: int) -> Iterator[tuple[int, float, Any]]:
         """Each with this rank's share of the step. The epoch ends on all ranks when any has no more."""
         if set_epoch := getattr(self._dataset, "set_epoch", None):
             set_epoch(number)
@@ -86,7 +122,7 @@ class Stream:
             self._loader.generator.manual_seed(own_seed)
         if isinstance(self._loader.dataset, _Part):
             self._loader.dataset.seed = common_seed
-        batches: Iterator[Any] = iter(self._loader)
+        batches = _drawn_from(own_seed, self._loader)
         if not self._are_workers_checked:
             first = list(itertools.islice(batches, 2))
             if len(first) == 2 and _fingerprint(first[0]) == _fingerprint(first[1]):

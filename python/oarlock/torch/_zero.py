@@ -69,3 +69,59 @@ class Zero:
             master, part, before = self._kept.pop()
             for key, each in self._flat(master).items():
                 each[part] = before.get(key, 0)
+
+    def refresh(self) -> None:
+        """From the model's weights."""
+        if self.masters:
+            self._zero.refresh_fp32_params()
+
+    def state(self) -> dict[str, Any]:
+        """This rank's own."""
+        if getattr(self._zero, "swap_optimizer", False) or getattr(self._zero, "backup_optimizer", None):
+            raise TypeError(
+                "a checkpoint cannot hold ZeRO's state where that is on NVMe, or offloaded in part"
+            )
+        return {
+            "groups": [
+                {key: each for key, each in group.items() if key != "params"}
+                for group in self.optimizer.param_groups
+            ],
+            "state": [dict(self.optimizer.state.get(master, {})) for master in self.masters],
+            "sizes": [len(master) for master in self.masters],
+            # Weights in fp32 are in the checkpoint already.
+            "masters": None if self.follows_edits else [master.data for master in self.masters],
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        if (
+            state["sizes"] != [len(each) for each in self.masters]
+            or (state["masters"] is None) != self.follows_edits
+        ):
+            raise ValueError(
+                "it was saved under another stage or config of ZeRO, or with other parameter groups"
+            )
+        for group, saved in zip(self.optimizer.param_groups, state["groups"], strict=True):
+            group.update(saved)
+        for index, master in enumerate(self.masters):
+            self.optimizer.state[master] = {
+                key: each.to(master.device) if getattr(each, "shape", None) == master.shape else each
+                for key, each in state["state"][index].items()
+            }
+            if state["masters"]:
+                master.data.copy_(state["masters"][index])
+
+    def scaling(self) -> dict[str, Any]:
+        """The state of the loss scalers that it has for fp16."""
+        own, torchs = (
+            getattr(self._zero, "loss_scaler", None),
+            getattr(self._zero, "torch_autocast_gradscaler", None),
+        )
+        numbers = {
+            key: each for key, each in getattr(own, "__dict__", {}).items() if isinstance(each, int | float)
+        }
+        return {"own": numbers, "torch": torchs and torchs.state_dict()}
+
+    def load_scaling(self, state: dict[str, Any]) -> None:
+        getattr(getattr(self._zero, "loss_scaler", None), "__dict__", {}).update(state["own"])
+        if state["torch"] and (scaler := getattr(self._zero, "torch_autocast_gradscaler", None)):
+            scaler.load_state_dict(state["torch"])

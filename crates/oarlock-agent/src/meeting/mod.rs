@@ -4,22 +4,29 @@ mod handshake;
 mod horovod;
 mod host;
 mod network;
+mod pulse;
+mod succession;
 mod torch_store;
 
 use std::cell::RefCell;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
-use oarlock_os::{Receiver, Sender};
-use oarlock_types::{Join, NodeSpec, Order, Report, RunId, duration};
+use oarlock_os::{Receiver, Sender, off_loop};
+use oarlock_store::{Seat, Store};
+use oarlock_types::{Join, NodeSpec, Order, Report, Welcome, duration};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use self::network::Route;
+pub(crate) use self::pulse::Pulse;
+use self::succession::Contest;
+pub(crate) use self::succession::{Adrift, Found, meeting_name, predecessor};
 use crate::Notices;
 use crate::products::Products;
 
@@ -43,38 +50,64 @@ pub(crate) enum Error {
 }
 
 pub(crate) struct Meeting {
-    pub(crate) run: RunId,
-    pub(crate) port: u16,
-    pub(crate) reports: Sender<Report>,
+    pub(crate) welcome: Welcome,
+    /// The coordinator's.
+    pub(crate) seat: Seat,
+    pub(crate) reports: Rc<Sender<Report>>,
     pub(crate) orders: Receiver<Order>,
     pub(crate) route: Route,
-    /// Where the coordinator lives here: ends once the other nodes have heard the outcome.
-    pub(crate) host: Option<JoinHandle<()>>,
-    /// There too: what the ranks of all nodes returned or raised.
+    pub(crate) host: Option<Hosting>,
+}
+
+/// The coordinator, on the node where it lives.
+pub(crate) struct Hosting {
+    /// Ends once the other nodes have heard the outcome.
+    pub(crate) task: JoinHandle<()>,
+    /// What the ranks of all nodes returned or raised.
     pub(crate) products: Rc<RefCell<Products>>,
+    opening: Option<oneshot::Sender<()>>,
+}
+
+impl Hosting {
+    /// Other nodes wait until this one has had the first chance to record the run.
+    pub(crate) fn open_doors(&mut self) {
+        self.opening.take();
+    }
 }
 
 /// Tries until the deadline, since the coordinator may start late and its name may resolve later.
-pub(crate) async fn attend(spec: &NodeSpec, notices: Notices) -> Result<Meeting, Error> {
+pub(crate) async fn attend(
+    spec: &NodeSpec,
+    store: Option<Store>,
+    notices: Notices,
+) -> Result<Meeting, Error> {
     let rendezvous = &spec.rendezvous;
-    let address = format!("{}:{}", rendezvous.host, rendezvous.port);
+    let seat = Seat { host: rendezvous.host.clone(), port: rendezvous.port };
+    let store = store.filter(|_| spec.job.policy.is_contested);
     let (began, mut pause, mut warned) = (Instant::now(), Duration::from_millis(10), false);
     loop {
+        if let Some((store, name)) = store.clone().map(|store| (store, meeting_name(rendezvous)))
+            && let Ok(Some(successor)) = off_loop(move || store.successor(&name)).await
+            && let Some(greeted) = succession::reach(spec, &successor, None).await
+        {
+            return Ok(greeted.join(spec).await);
+        }
         let addresses = match rendezvous.coordinates {
-            Some(true) => return coordinate(spec, None, notices).await,
+            Some(true) => return found(spec, None, store, notices).await,
             _ => network::resolve(&rendezvous.host, rendezvous.port).await,
         };
         if rendezvous.coordinates.is_none()
             && network::is_this_machine(&rendezvous.host, addresses.as_deref().unwrap_or_default())
             && let Some(claim) = network::claim(rendezvous.port)?
         {
-            return coordinate(spec, Some(claim), notices).await;
+            return found(spec, Some(claim), store, notices).await;
         }
-        let cause = match connect(spec, addresses, &address).await {
+        let cause = match greet(spec, &seat, addresses).await {
+            Ok(greeted) => return Ok(greeted.join(spec).await),
             Err(Error::Io(cause)) => cause,
-            settled => return settled,
+            Err(error) => return Err(error),
         };
-        let waited = began.elapsed();
+        let (waited, address) = (began.elapsed(), seat.to_string());
         if waited >= spec.job.policy.join_timeout {
             return Err(Error::Unreachable { address, waited: spec.job.policy.join_timeout, cause });
         }
@@ -86,80 +119,111 @@ pub(crate) async fn attend(spec: &NodeSpec, notices: Notices) -> Result<Meeting,
     }
 }
 
-async fn coordinate(
+/// As the job's first coordinator. `store` is given if its terms may be contested.
+async fn found(
     spec: &NodeSpec,
     claim: Option<network::Claim>,
+    store: Option<Store>,
     notices: Notices,
 ) -> Result<Meeting, Error> {
     let expects_anyone = spec.job.torch.is_some() || spec.job.policy.max_nodes > 1;
-    let (listeners, port, master_addr) =
-        if expects_anyone { network::listen(&spec.rendezvous).await? } else { Default::default() };
-    let products = Rc::<RefCell<Products>>::default();
-    // The host's own node speaks to the coordinator just as the others do.
-    let (ours, theirs) = tokio::io::duplex(64 << 10);
-    let hosting = host::run(spec, listeners, port, theirs, notices, products.clone());
-    let host = tokio::task::spawn_local(async move {
-        hosting.await;
-        drop(claim);
-    });
-    let route = Route::new(master_addr, None, spec.rendezvous.public).await;
-    Ok(Meeting { host: Some(host), port, products, ..introduce(spec, ours, route).await? })
+    let doors = if expects_anyone { network::listen(&spec.rendezvous).await? } else { Default::default() };
+    let run = spec.job.call().map_or(&spec.run, |call| &call.run).clone();
+    let seat = Seat { host: spec.rendezvous.host.clone(), port: doors.1 };
+    let contest = store.map(|store| Contest { run: store.run(run.clone()), seat, term: 0, rival: None });
+    coordinate(
+        spec,
+        doors,
+        Welcome { run, founder: oarlock_os::this_process().clone() },
+        claim,
+        contest,
+        notices,
+    )
+    .await
 }
 
-async fn connect(
+async fn coordinate(
     spec: &NodeSpec,
-    addresses: io::Result<Vec<SocketAddr>>,
-    name: &str,
+    (listeners, port, master_addr): network::Doors,
+    welcome: Welcome,
+    claim: Option<network::Claim>,
+    contest: Option<Contest>,
+    notices: Notices,
 ) -> Result<Meeting, Error> {
+    let (products, (opening, opened)) = (Rc::<RefCell<Products>>::default(), oneshot::channel());
+    // The host's own node speaks to the coordinator just as the others do.
+    let (ours, theirs) = tokio::io::duplex(64 << 10);
+    let host = host::Host::new(spec.clone(), welcome, port, notices, products.clone());
+    let task = tokio::task::spawn_local(async move {
+        host.run(listeners, opened, theirs, contest).await;
+        drop(claim);
+    });
+    let seat = Seat { host: spec.rendezvous.host.clone(), port };
+    let mut meeting = Greeted::new(ours, seat, None).await?.join(spec).await;
+    (meeting.route.master_addr, meeting.host) =
+        (master_addr, Some(Hosting { task, products, opening: Some(opening) }));
+    Ok(meeting)
+}
+
+async fn greet(
+    spec: &NodeSpec,
+    seat: &Seat,
+    addresses: io::Result<Vec<SocketAddr>>,
+) -> Result<Greeted, Error> {
     let mut last = io::Error::other("the name has no address");
     for address in addresses? {
         let greeting = async {
             let mut stream = TcpStream::connect(address).await?;
             network::tune(&stream)?;
-            handshake::as_guest(&mut stream, &spec.rendezvous.secret, name).await?;
-            Ok(stream)
+            handshake::as_guest(&mut stream, &spec.rendezvous.secret, &seat.to_string()).await?;
+            let own_ip = stream.local_addr()?.ip();
+            Greeted::new(stream, seat.clone(), Some(own_ip)).await
         };
         match timeout(CONNECT_PATIENCE, greeting).await {
-            Ok(Ok(stream)) => {
-                let own_ip = Some(stream.local_addr()?.ip());
-                let route = Route::new(spec.rendezvous.host.clone(), own_ip, spec.rendezvous.public).await;
-                return introduce(spec, stream, route).await;
-            }
             Ok(Err(Error::Io(error))) => last = error,
-            Ok(Err(error)) => return Err(error),
+            Ok(greeted) => return greeted,
             Err(_) => last = io::Error::other("no answer"),
         }
     }
     Err(last.into())
 }
 
-async fn introduce(
-    spec: &NodeSpec,
-    stream: impl AsyncRead + AsyncWrite + 'static,
-    route: Route,
-) -> Result<Meeting, Error> {
-    let (sender, receiver) = oarlock_os::link::<Join, RunId>(stream);
-    let mut receiver = receiver.bounded();
-    let run = receiver.next().await.ok_or(io::Error::from(io::ErrorKind::ConnectionReset))?;
-    // The id becomes the name of a directory here.
-    if !run.id.chars().all(|c| c.is_ascii_hexdigit()) {
-        return Err(Error::NotOarlock(route.master_addr));
+/// A coordinator that has said which run it has, and has not been joined yet.
+struct Greeted {
+    welcome: Welcome,
+    seat: Seat,
+    own_ip: Option<IpAddr>,
+    sender: Sender<Join>,
+    receiver: Receiver<Welcome>,
+}
+
+impl Greeted {
+    async fn new(
+        stream: impl AsyncRead + AsyncWrite + 'static,
+        seat: Seat,
+        own_ip: Option<IpAddr>,
+    ) -> Result<Self, Error> {
+        let (sender, receiver) = oarlock_os::link::<Join, Welcome>(stream);
+        let mut receiver = receiver.bounded();
+        let welcome = receiver.next().await.ok_or(io::Error::from(io::ErrorKind::ConnectionReset))?;
+        // The id becomes the name of a directory here.
+        if !welcome.run.id.chars().all(|c| c.is_ascii_hexdigit()) {
+            return Err(Error::NotOarlock(seat.to_string()));
+        }
+        Ok(Self { welcome, seat, own_ip, sender, receiver })
     }
-    let policy = &spec.job.policy;
-    sender.send(&Join {
-        name: spec.name.clone(),
-        ranks: spec.job.ranks_per_node,
-        node_rank: spec.node_rank,
-        min_nodes: policy.min_nodes,
-        max_nodes: policy.max_nodes,
-    });
-    Ok(Meeting {
-        run,
-        port: spec.rendezvous.port,
-        reports: sender.cast(),
-        orders: receiver.cast(),
-        route,
-        host: None,
-        products: Rc::default(),
-    })
+
+    async fn join(self, spec: &NodeSpec) -> Meeting {
+        let (policy, route) =
+            (&spec.job.policy, Route::new(self.seat.host.clone(), self.own_ip, spec.rendezvous.public).await);
+        self.sender.send(&Join {
+            name: spec.name.clone(),
+            ranks: spec.job.ranks_per_node,
+            node_rank: spec.node_rank,
+            min_nodes: policy.min_nodes,
+            max_nodes: policy.max_nodes,
+        });
+        let (reports, orders) = (Rc::new(self.sender.cast()), self.receiver.cast());
+        Meeting { welcome: self.welcome, seat: self.seat, reports, orders, route, host: None }
+    }
 }

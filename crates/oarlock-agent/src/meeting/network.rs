@@ -46,7 +46,9 @@ pub(super) fn claim(port: u16) -> io::Result<Option<Claim>> {
 }
 
 /// The coordinator's listeners, their port, and a name by which this machine's ranks reach them.
-pub(super) async fn listen(rendezvous: &Rendezvous) -> Result<(Vec<TcpListener>, u16, String), Error> {
+pub(super) type Doors = (Vec<TcpListener>, u16, String);
+
+pub(super) async fn listen(rendezvous: &Rendezvous) -> Result<Doors, Error> {
     let named = resolve_own(&rendezvous.host).await;
     let usable = !named.is_empty() && (rendezvous.public || named.iter().all(IpAddr::is_loopback));
     let mut ips: Vec<IpAddr> = match rendezvous.public {
@@ -108,7 +110,7 @@ pub(super) fn tune(stream: &TcpStream) -> io::Result<()> {
 pub(crate) struct Route {
     pub(crate) master_addr: String,
     /// Our end of the connection to the coordinator.
-    own_ip: Option<IpAddr>,
+    pub(crate) own_ip: Option<IpAddr>,
     /// Gloo offers its peers the address of this machine's name, which must then lead here from outside.
     name_works: bool,
 }

@@ -42,6 +42,7 @@ pub(crate) struct Output {
     notices: Notices,
     live: Rc<Sink>,
     showed: Cell<bool>,
+    written: Cell<u64>,
     log: Cell<Option<LogWriter>>,
     /// Starts with the first byte.
     store: OnceCell<Option<Sink>>,
@@ -62,6 +63,7 @@ impl Output {
             notices,
             live,
             showed: Cell::new(false),
+            written: Cell::new(0),
             log: Cell::new(None),
             store: OnceCell::new(),
             files,
@@ -76,7 +78,13 @@ impl Output {
         self.log.set(Some(log));
     }
 
+    /// How many bytes the ranks have written.
+    pub(crate) fn written(&self) -> u64 {
+        self.written.get()
+    }
+
     fn store(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
+        self.written.update(|count| count + bytes.len() as u64);
         let start = || {
             let mut log = self.log.take()?;
             let sink = Sink::new(FILE_BACKLOG, "could not be stored", move |chunks| log.append(chunks));

@@ -23,9 +23,11 @@ pub(crate) use self::lifeline::Lifelines;
 pub(crate) use self::variables::{
     Env, RENDEZVOUS, Variables, of_calling_gang, own_scratch, per_rank_names, shared_by_ranks,
 };
+use crate::keeper::Keeper;
 use crate::output::{Capture, Output};
 use crate::products;
 use crate::warm::{Interpreter, Message, Pool};
+use crate::watch::Watch;
 
 /// How long the rank that raised is left alone to run its exit handlers, at most.
 const TIME_TO_EXIT: Duration = Duration::from_secs(10);
@@ -39,7 +41,9 @@ pub(crate) struct Node {
     pub(crate) variables: Variables,
     pub(crate) lifelines: Rc<Lifelines>,
     pub(crate) store: Option<Store>,
-    pub(crate) reports: Sender<Report>,
+    pub(crate) keeper: Rc<Keeper>,
+    pub(crate) watch: Watch,
+    pub(crate) reports: Rc<Sender<Report>>,
     pub(crate) notices: crate::Notices,
 }
 
@@ -125,6 +129,7 @@ impl<'a> Rank<'a> {
             };
             lifeline::arm(&lifeline, child.pid)?;
             drop(lifeline);
+            self.node.watch.add(self.rank, child.clone());
             let was_warm = start.mode != StartMode::Fresh;
             started(self.local_rank, start);
 

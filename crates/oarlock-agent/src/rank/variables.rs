@@ -138,7 +138,13 @@ impl Variables {
             if torch.is_some_and(|torch| torch.virtual_local_rank) { 0 } else { local_rank };
         let horovod = torch.map(|_| self.of_horovod(assignment, local_rank)).unwrap_or_default();
         let context = serde_json::json!({
-            "horovod": horovod,
+            "engine": {
+                "horovod": horovod,
+                "desk": crate::desk::name(&self.spec),
+                "is_elastic": self.spec.job.policy.is_elastic(),
+                // A thread costs a small job too much.
+                "is_watched": torch.is_some() || self.spec.job.policy.stall_timeout.is_some(),
+            },
             "rank": rank,
             "world_size": assignment.world_size,
             "local_rank": seen_local_rank,

@@ -66,7 +66,7 @@ pub(crate) struct Args {
     #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", hide_env = true, help_heading = NODES)]
     #[arg(default_value = "none", value_name = "ID")]
     pub(super) rdzv_id: String,
-    /// Any of join_timeout, last_call_timeout and is_host
+    /// Any of join_timeout, last_call_timeout, keep_alive_interval, keep_alive_max_attempt and is_host
     #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", hide_env = true, help_heading = NODES)]
     #[arg(value_name = "KEY=VALUE,...", value_parser = values::rendezvous_conf)]
     pub(super) rdzv_conf: Option<RendezvousConf>,
@@ -86,6 +86,9 @@ pub(crate) struct Args {
     #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", hide_env = true, help_heading = FAILURES)]
     #[arg(default_value = "0", value_name = "N")]
     pub(super) max_restarts: u32,
+    /// End an attempt that has made no progress for this long, such as 10m
+    #[arg(long, alias = "stall_timeout", help_heading = FAILURES, value_name = "TIME", value_parser = values::positive_duration)]
+    pub(super) stall_timeout: Option<Duration>,
     /// How long ranks have to stop before they are killed [default: 30]
     #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", hide_env = true, help_heading = FAILURES)]
     #[arg(value_name = "SECONDS", value_parser = duration::parse)]

@@ -191,6 +191,9 @@ fn nodes(args: &Args) -> Result<(Policy, Nodes, Option<String>), Error> {
     let policy = Policy {
         min_nodes,
         retries: args.max_restarts,
+        stall_timeout: args.stall_timeout,
+        silence: conf.silence(),
+        is_contested: max_nodes > 1 && (min_nodes < max_nodes || args.max_restarts > 0),
         grace: args.shutdown_timeout.or(torchruns_grace).unwrap_or(defaults.grace),
         join_timeout: conf.join_timeout.unwrap_or(defaults.join_timeout),
         last_call: conf.last_call.unwrap_or(defaults.last_call),

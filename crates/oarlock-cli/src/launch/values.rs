@@ -68,6 +68,21 @@ pub(super) struct RendezvousConf {
     pub(super) join_timeout: Option<Duration>,
     pub(super) last_call: Option<Duration>,
     pub(super) is_host: Option<bool>,
+    keep_alive_interval: Option<Duration>,
+    keep_alive_max_attempt: Option<u32>,
+}
+
+impl RendezvousConf {
+    /// With torchrun's defaults.
+    pub(super) fn silence(&self) -> Duration {
+        self.keep_alive_interval
+            .unwrap_or(Duration::from_secs(5))
+            .saturating_mul(self.keep_alive_max_attempt.unwrap_or(3))
+    }
+}
+
+pub(super) fn positive_duration(text: &str) -> Result<Duration, String> {
+    Some(duration::parse(text)?).filter(|time| !time.is_zero()).ok_or("it must be longer than 0".into())
 }
 
 /// Keys that tune torchrun's own rendezvous mean nothing here, and are passed over.
@@ -78,6 +93,11 @@ pub(super) fn rendezvous_conf(text: &str) -> Result<RendezvousConf, String> {
         match (key.trim(), value.trim().to_lowercase().as_str()) {
             ("timeout" | "join_timeout", value) => conf.join_timeout = Some(duration::parse(value)?),
             ("last_call_timeout", value) => conf.last_call = Some(duration::parse(value)?),
+            ("keep_alive_interval", value) => conf.keep_alive_interval = Some(positive_duration(value)?),
+            ("keep_alive_max_attempt", value) => {
+                let count = value.parse().ok().filter(|count| (1..=1000).contains(count));
+                conf.keep_alive_max_attempt = Some(count.ok_or("keep_alive_max_attempt is from 1 to 1000")?);
+            }
             ("is_host", "1" | "true" | "t" | "yes" | "y") => conf.is_host = Some(true),
             ("is_host", "0" | "false" | "f" | "no" | "n") => conf.is_host = Some(false),
             ("is_host", _) => return Err("is_host is true or false".into()),

@@ -154,7 +154,8 @@ impl Machine {
                 _ => 0,
             } as usize,
         };
-        let timeout = task.timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let [timeout, stall_timeout] =
+            [task.timeout, task.stall_timeout].map(|seconds| Duration::try_from_secs_f64(seconds?).ok());
         let spec = JobSpec {
             name: task.name.clone(),
             program: Program::Command { program: Default::default(), args: Vec::new() },
@@ -163,6 +164,8 @@ impl Machine {
             policy: Policy {
                 retries: task.retries,
                 timeout,
+                stall_timeout,
+                min_nodes: task.gang.as_ref().map_or(1, |gang| gang.min_nodes),
                 join_timeout: JOIN_TIMEOUT,
                 ..Policy::of_size(nodes)
             },

@@ -84,7 +84,7 @@ pub fn serve(
         let lifeline = oarlock_os::unix_stream(lifeline)?;
         let caller = oarlock_os::identify(lifeline.peer_cred()?.pid().unwrap_or_default());
         let (greeting, mut farewell) = oarlock_os::link::<serde_json::Value, ()>(lifeline);
-        let mut signals = oarlock_os::signals(&Signal::STOPPING)?;
+        let mut signals = oarlock_os::signals(&Signal::with_warning(&Signal::STOPPING))?;
         let live = Rc::new(Live::start(Labels::Alone, false)?);
         let driver = match Driver::start(&scratch, caller, live.clone(), installation, own_output).await {
             Ok(driver) => driver,
@@ -104,7 +104,10 @@ pub fn serve(
                     driver.open_runs().iter().for_each(|run| driver.lose_caller(run));
                     live.fall_silent();
                 }
-                Some(signal) = signals.recv() => driver.open_runs().iter().for_each(|run| run.stop(Interrupt::Signal(signal))),
+                Some(signal) = signals.recv() => driver.open_runs().iter().for_each(|run| match signal {
+                    Signal::USR1 => run.warn(),
+                    signal => run.stop(Interrupt::Signal(signal)),
+                }),
                 _ = runs.changed() => {}
             }
         }

@@ -111,6 +111,7 @@ pub(super) struct Definition {
     pub(super) resources: Resources,
     pub(super) retries: u32,
     pub(super) timeout: Option<f64>,
+    pub(super) stall_timeout: Option<f64>,
     pub(super) env: BTreeMap<String, String>,
     pub(super) fork: bool,
     pub(super) cache: bool,
@@ -121,6 +122,7 @@ pub(super) struct Definition {
 
 #[derive(Deserialize)]
 pub(super) struct Gang {
+    pub(super) min_nodes: u32,
     pub(super) nodes: u32,
     /// `None` is one for each GPU, or one.
     pub(super) procs_per_node: Option<u32>,

@@ -90,6 +90,8 @@ fn differences(then: &Parts, now: &Parts) -> Vec<String> {
 #[derive(Default)]
 pub(super) struct Past {
     pub(super) next_attempt: u32,
+    /// The last time that it ran, it ran to its end.
+    pub(super) has_finished: bool,
     /// `None` unless it succeeded.
     pub(super) found: Option<Found>,
 }
@@ -123,7 +125,7 @@ pub(super) async fn before_resume(
 ) -> Result<Past, Error> {
     let mut has_acted = false;
     let settled = run.watcher.until(since, |snapshot| {
-        let Some(view) = snapshot.job(job) else { return Some((0, None)) };
+        let Some(view) = snapshot.job(job) else { return Some((0, false, None)) };
         let earlier = || view.takes.iter().filter(|take| take.generation < run.generation);
         if let Some(open) = earlier().find(|take| take.outcome.is_none()) {
             if let Some(its_key) = open.key.as_ref().filter(|_| !std::mem::replace(&mut has_acted, true)) {
@@ -141,9 +143,10 @@ pub(super) async fn before_resume(
                 succeeded().next().and_then(|_| reason("its code or inputs have changed since it finished"))
             }
         };
-        Some((next_attempt, found))
+        let last_run = earlier().rfind(|take| take.has_run());
+        Some((next_attempt, last_run.is_some_and(|take| take.status() == Status::Succeeded), found))
     });
-    let (next_attempt, found) = settled.await?;
+    let (next_attempt, has_finished, found) = settled.await?;
     let found = match found {
         Some(Ok(Take { value, uses, .. })) => {
             let (store, job, around) = (run.watcher.run.store.clone(), job.to_owned(), around.clone());
@@ -155,5 +158,5 @@ pub(super) async fn before_resume(
         Some(Err(reasons)) => Some(Err(reasons)),
         None => None,
     };
-    Ok(Past { next_attempt, found })
+    Ok(Past { next_attempt, has_finished, found })
 }

@@ -89,6 +89,7 @@ fn the_one_silent_rank_is_blamed_for_its_peers_errors() {
     gang.fault(0, lost_peer());
     gang.fault(2, lost_peer());
     gang.wait();
+    (0..3).for_each(|node| gang.report(node, Report::Saw(Vec::new())));
     gang.idle(3);
     assert_eq!(gang.message(), "rank 1 on n1 stopped answering its peers");
 }
@@ -132,8 +133,8 @@ fn a_node_that_never_stops_does_not_hold_the_outcome_back() {
 }
 
 #[test]
-fn a_range_of_sizes_grows_for_free_and_shrinks_on_a_retry() {
-    let mut gang = Gang::new(Policy { min_nodes: 1, retries: 1, ..Policy::of_size(3) }, 2);
+fn a_range_of_sizes_grows_and_shrinks_with_no_retry() {
+    let mut gang = Gang::new(Policy { min_nodes: 1, ..Policy::of_size(3) }, 2);
     assert!(gang.world_sizes().is_empty());
     gang.wait();
     gang.join(2);

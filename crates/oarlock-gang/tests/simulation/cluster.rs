@@ -109,6 +109,7 @@ impl Cluster {
             match command {
                 Command::Send(id, order) => self.agent(id).inbox.push_back(order),
                 Command::Publish(event) => self.events.push(event),
+                Command::Claim => panic!("nobody contests this coordinator"),
             }
         }
     }
@@ -145,7 +146,8 @@ impl Cluster {
             }
             Some(Order::Stop { .. }) => agent.ranks.fill(Rank::Gone),
             Some(Order::Refuse(reason)) => panic!("a good node was refused: {reason}"),
-            Some(Order::Record(_)) => {}
+            Some(Order::Inspect) => agent.outbox.push_back(Input::Reported(id, Report::Saw(Vec::new()))),
+            Some(_) => {}
             None => return false,
         }
         true

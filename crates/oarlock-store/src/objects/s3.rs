@@ -96,6 +96,10 @@ impl Bucket {
         Ok(Self { client: builder.build()?, name: name.into(), prefix: prefix.into(), progress })
     }
 
+    pub(crate) fn below(&self, name: &str) -> Self {
+        Self { prefix: format!("{}/{name}", self.prefix), ..self.clone() }
+    }
+
     fn path(&self, key: &str) -> io::Result<Path> {
         Path::parse(format!("{}/{key}", self.prefix).trim_matches('/')).map_err(io::Error::other)
     }

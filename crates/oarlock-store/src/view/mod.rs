@@ -1,14 +1,16 @@
 //! A run's state, folded from its journals. This is the shape that `--json` prints.
 
+mod account;
 mod reader;
 mod take;
 
 use jiff::Timestamp;
 use oarlock_types::{
-    Beginning, Failure, FailureReport, NodeStart, Outcome, Value, short_job_id, split_job_id,
+    Beginning, Failure, FailureReport, NodeStart, Outcome, Training, Value, short_job_id, split_job_id,
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::account::Account;
 pub use self::reader::RunReader;
 pub use self::take::Take;
 use crate::{Error, Result, Store};
@@ -89,12 +91,15 @@ pub struct JobView {
     pub retries: u32,
     pub failure: Option<Failure>,
     pub attempts: Vec<AttemptView>,
+    pub account: Option<Account>,
+    /// The latest of each `Checkpointer` that was stored, and the latest that could not be if it is newer.
+    pub checkpoints: Vec<CheckpointView>,
     /// One for each generation that called it.
     #[serde(skip)]
     pub takes: Vec<Take>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct AttemptView {
     pub attempt: u32,
     pub world_size: u32,
@@ -103,6 +108,19 @@ pub struct AttemptView {
     pub ended: Option<Timestamp>,
     pub starts: Vec<NodeStart>,
     pub failure: Option<Failure>,
+    pub training: Option<Training>,
+    /// The steps that a later attempt did again, and the time from its last step until that one could go on.
+    pub steps_lost: Option<u64>,
+    pub recovery_seconds: Option<f64>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct CheckpointView {
+    /// A path, or a number among the job's own.
+    pub series: String,
+    pub index: u64,
+    pub step: u64,
+    pub error: Option<String>,
 }
 
 /// A line of `ls`.

@@ -149,7 +149,8 @@ impl RunReader {
         let settle = |take: &Take| {
             let mut take = take.clone();
             let is_unclaimed = take.agent.is_none() && !self.is_quiet(take.generation);
-            if take.outcome.is_none() && is_dead(take.agent) && is_dead(take.driver) && !is_unclaimed {
+            let mut others = take.watchers.iter().copied().map(Some).chain([take.driver]);
+            if take.outcome.is_none() && is_dead(take.agent) && others.all(is_dead) && !is_unclaimed {
                 take.lose();
             }
             take.close_attempts();

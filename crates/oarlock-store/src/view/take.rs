@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use oarlock_types::{Event, Failure, FailureKind, Holding, Outcome, Uses, Value};
 
-use super::{AttemptView, JobView, Status};
+use super::{AttemptView, CheckpointView, JobView, Status, account};
 
 #[derive(Clone, Default)]
 pub struct Take {
@@ -11,6 +11,8 @@ pub struct Take {
     pub key: Option<String>,
     pub holds: Holding,
     pub outcome: Option<Outcome>,
+    /// The outcome is in a journal, and not inferred from its writers' deaths.
+    pub is_recorded: bool,
     /// The result, or the exception.
     pub value: Option<Value>,
     pub uses: Uses,
@@ -26,10 +28,23 @@ pub struct Take {
     /// The journals of the driver and the agent that answer for it.
     pub(super) driver: Option<usize>,
     pub(super) agent: Option<usize>,
+    pub(super) watchers: Vec<usize>,
+    term: u32,
+    checkpoints: Vec<CheckpointView>,
     task: String,
     retries: u32,
     after: Vec<String>,
     miss: Vec<String>,
+}
+
+fn note_checkpoint(known: &mut Vec<CheckpointView>, new: CheckpointView) {
+    let replaces = |a: &CheckpointView, b: &CheckpointView| {
+        a.series == b.series && a.index >= b.index && (a.error.is_none() || b.error.is_some())
+    };
+    known.retain(|old| !replaces(&new, old));
+    if !known.iter().any(|old| replaces(old, &new)) {
+        known.push(new);
+    }
 }
 
 impl Take {
@@ -43,42 +58,46 @@ impl Take {
             }
             Event::Missed { reasons } => self.miss.extend(reasons),
             Event::Reused { key, from } => (self.key, self.reused_from) = (Some(key), Some(from)),
-            Event::Taken { key, holds } => {
-                (self.key, self.holds, self.agent) = (Some(key), holds, Some(journal))
+            Event::Taken { key, holds, term } if term >= self.term => {
+                (self.key, self.holds, self.agent, self.term) = (Some(key), holds, Some(journal), term);
             }
-            Event::AttemptStarted { attempt, world_size, nodes } => self.attempts.push(AttemptView {
-                attempt,
-                world_size,
-                nodes,
-                started: time,
-                ended: None,
-                starts: Vec::new(),
-                failure: None,
-            }),
+            Event::Watching => self.watchers.push(journal),
+            Event::AttemptStarted { attempt, world_size, nodes } => {
+                let view = self.attempt(attempt, time);
+                (view.world_size, view.nodes, view.started) = (world_size, nodes, time);
+            }
             Event::RanksStarted { attempt, start } => {
-                if let Some(view) = self.attempt(attempt) {
-                    // A node reports again when one of its ranks had to start afresh.
-                    view.starts.retain(|earlier| earlier.node != start.node);
-                    view.starts.push(start);
-                }
+                let view = self.attempt(attempt, time);
+                // A node reports again when one of its ranks had to start afresh.
+                view.starts.retain(|earlier| earlier.node != start.node);
+                view.starts.push(start);
             }
             Event::AttemptEnded { attempt, failure, .. } => {
-                if let Some(view) = self.attempt(attempt) {
-                    (view.ended, view.failure) = (Some(time), failure);
-                }
+                let view = self.attempt(attempt, time);
+                (view.ended, view.failure) = (Some(time), failure);
+            }
+            Event::Trained { attempt, training } => self.attempt(attempt, time).training = Some(training),
+            Event::Checkpointed { series, index, step, error } => {
+                let new = CheckpointView { series, index, step, error };
+                note_checkpoint(&mut self.checkpoints, new);
             }
             Event::Produced { value, uses } => (self.value, self.uses) = (value, uses),
             // The driver speaks for an agent that died, which may have had the last word after all.
             Event::Ended { outcome } if self.outcome.is_none() || self.agent == Some(journal) => {
-                (self.outcome, self.ended) = (Some(outcome), Some(time));
+                (self.outcome, self.ended, self.is_recorded) = (Some(outcome), Some(time), true);
             }
             Event::Handled => self.handled = true,
             _ => {}
         }
     }
 
-    fn attempt(&mut self, number: u32) -> Option<&mut AttemptView> {
-        self.attempts.iter_mut().rfind(|view| view.attempt == number)
+    /// Several coordinators may have written of it.
+    fn attempt(&mut self, attempt: u32, started: Timestamp) -> &mut AttemptView {
+        let at = self.attempts.binary_search_by_key(&attempt, |view| view.attempt).unwrap_or_else(|at| {
+            self.attempts.insert(at, AttemptView { attempt, started, ..AttemptView::default() });
+            at
+        });
+        &mut self.attempts[at]
     }
 
     /// Whoever answered for it is dead.
@@ -125,7 +144,15 @@ impl JobView {
         let made = takes.iter().rfind(|take| take.reused_from.as_ref() != Some(&id)).unwrap_or(last);
         let is_running = takes.iter().any(|take| take.status() == Status::Running);
         let named = takes.iter().rfind(|take| take.called.is_some())?;
+        let mut attempts: Vec<_> = takes.iter().flat_map(|take| take.attempts.clone()).collect();
+        let mut checkpoints = Vec::new();
+        takes
+            .iter()
+            .flat_map(|take| &take.checkpoints)
+            .for_each(|each| note_checkpoint(&mut checkpoints, each.clone()));
         Some(Self {
+            account: account::settle(&mut attempts),
+            checkpoints,
             task: named.task.clone(),
             parent: named.parent.clone(),
             after: named.after.clone(),
@@ -138,7 +165,7 @@ impl JobView {
                 Some(Outcome::Failed { failure, .. }) => Some(failure.clone()),
                 _ => None,
             },
-            attempts: takes.iter().flat_map(|take| take.attempts.clone()).collect(),
+            attempts,
             id,
             takes,
         })

@@ -233,7 +233,7 @@ impl Life {
         }
         let prepared = tokio::select! {
             biased;
-            Some(_) = inbox.recv() => Err(self.end(Outcome::CANCELLED)),
+            () = async { while matches!(inbox.recv().await, Some(Interrupt::Warn)) {} } => Err(self.end(Outcome::CANCELLED)),
             prepared = self.prepare(call) => prepared?,
         };
         match prepared {

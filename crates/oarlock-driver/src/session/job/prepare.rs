@@ -39,6 +39,11 @@ impl Life {
                         (missed.and_then(Result::err).unwrap_or_default(), past.next_attempt)
                 }
             }
+            // It would otherwise restore the end of the training that it is to repeat.
+            if past.has_finished && !self.run.is_dry() {
+                let (run, job) = (self.run.watcher.run.clone(), self.job.id.clone());
+                off_loop(move || run.drop_checkpoints(&job)).await?;
+            }
         }
         if task.cache && scope.no_cache {
             reasons.push("the run was told not to use the cache".into());

@@ -141,6 +141,12 @@ impl RunState {
         self.jobs.borrow().values().for_each(|job| _ = job.interrupts.send(interrupt));
     }
 
+    pub(super) fn warn(&self) {
+        let jobs = self.jobs.borrow();
+        let running = jobs.values().filter(|job| job.status.get() == Status::Running);
+        running.for_each(|job| _ = job.interrupts.send(Interrupt::Warn));
+    }
+
     /// The workflow has gone, so its jobs that have not begun will not be asked for.
     fn drop_queued_jobs(&self) {
         let jobs = self.jobs.borrow();

@@ -1,0 +1,225 @@
+//! What a rank's `Checkpointer` asks of the keeper. Its other half is `oarlock.torch._keepers`.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use oarlock_os::{Receiver, Sender, off_loop, path_for_others};
+use oarlock_store::Shelf;
+use oarlock_types::{Assignment, Manifest, Report, Snapshot};
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use super::slots::{self, Content, Slot};
+use super::{Keeper, Page, Stage, Word, disk};
+use crate::desk::Caller;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    Open {
+        series: String,
+    },
+    /// The newest complete snapshot, once that is `after` at least.
+    Newest {
+        series: String,
+        after: u64,
+    },
+    List {
+        series: String,
+    },
+    Fetch {
+        series: String,
+        manifest: Manifest,
+        rank: usize,
+    },
+    /// Memory to capture a part in.
+    Slot {
+        series: String,
+        size: u64,
+    },
+    Captured {
+        snapshot: Snapshot,
+        len: u64,
+    },
+    /// Until that snapshot is durable, or is known not to be.
+    Wait {
+        series: String,
+        index: u64,
+    },
+    /// Until the ranks are stopped.
+    Park {},
+}
+
+impl Keeper {
+    pub(crate) async fn serve(&self, caller: Caller, replies: Sender<Json>, mut requests: Receiver<Request>) {
+        while let Some(request) = requests.next().await {
+            replies.send(&match self.answer(caller, request).await {
+                Ok(reply) => json!({"reply": reply}),
+                Err(error) => {
+                    json!({"error": error.to_string(), "is_damage": error.kind() == ErrorKind::InvalidData})
+                }
+            });
+        }
+    }
+
+    fn attempt_of(&self, caller: Caller) -> io::Result<Assignment> {
+        let is_its = |own: &Assignment| {
+            own.attempt == caller.attempt
+                && caller.rank.wrapping_sub(own.first_rank) < self.spec.job.ranks_per_node
+        };
+        self.assignment
+            .borrow()
+            .clone()
+            .filter(is_its)
+            .ok_or_else(|| io::Error::other("this attempt is over"))
+    }
+
+    async fn until<T>(&self, caller: Caller, mut ready: impl FnMut() -> Option<T>) -> io::Result<T> {
+        loop {
+            self.attempt_of(caller)?;
+            match ready() {
+                Some(found) => return Ok(found),
+                None => self.changed.notified().await,
+            }
+        }
+    }
+
+    /// A rank that waits for this has not stalled.
+    async fn working<T>(&self, work: impl Future<Output = T>) -> T {
+        self.at_work.update(|count| count + 1);
+        let done = work.await;
+        self.at_work.update(|count| count - 1);
+        done
+    }
+
+    async fn answer(&self, caller: Caller, request: Request) -> io::Result<Json> {
+        let assignment = self.attempt_of(caller)?;
+        let local_rank = caller.rank - assignment.first_rank;
+        match request {
+            Request::Open { series } => self.open(&series, caller.rank, &assignment),
+            Request::Newest { series, after } => self.until(caller, || self.newest(&series, after)).await,
+            Request::List { series } if self.run.is_none() && !Shelf::is_path(&series) => {
+                Ok(json!({"place": "", "checkpoints": []}))
+            }
+            Request::List { series } => {
+                let shelf = self.shelf(&series).await?;
+                // A run that only reads a path must not take it from one that trains there.
+                let takes_over =
+                    !Shelf::is_path(&series) || self.spec.job.policy.term() + assignment.term > 0;
+                let list = move || {
+                    // On a full disk, a job can still restore and train.
+                    takes_over.then(|| shelf.claim().ok());
+                    shelf.listing()
+                };
+                self.working(off_loop(list)).await
+            }
+            Request::Fetch { series, manifest, rank } => {
+                self.is_foreign.update(|was| was || manifest.origin != self.origin());
+                let (shelf, scratch) = (self.shelf(&series).await?, disk(self.run.as_ref()));
+                let part = manifest.parts.get(rank).cloned().ok_or(ErrorKind::InvalidInput)?;
+                let fetched =
+                    self.working(off_loop(move || shelf.fetch(manifest.index, &part, &scratch))).await?;
+                let path = json!(fetched.path.to_string_lossy());
+                self.series(&series).fetched.push(fetched);
+                Ok(path)
+            }
+            Request::Slot { series, size } => self.slot(&series, caller, local_rank, size).await,
+            Request::Captured { snapshot, len } => self.captured(snapshot, caller.rank, local_rank, len),
+            Request::Wait { series, index } => self.wait(&series, caller, index).await,
+            Request::Park {} => {
+                self.parked.update(|count| count + 1);
+                if self.parked.get() == self.spec.job.ranks_per_node {
+                    self.reports.send(&Report::Parked);
+                }
+                self.until(caller, || (self.stage.get() == Stage::Stopping).then_some(Json::Null)).await
+            }
+        }
+    }
+
+    fn open(&self, name: &str, rank: u32, assignment: &Assignment) -> io::Result<Json> {
+        let (mut series, page) = (self.series(name), Page::new()?);
+        if series.pages.is_empty() {
+            self.reports.send(&Report::Checkpointing);
+        }
+        page.set(Word::WindUp, (self.stage.get() == Stage::WindingUp).into());
+        page.set(Word::Failures, series.failures);
+        let failures = f64::from(assignment.retries_used);
+        let seconds_per_failure = (failures > 0.0).then(|| self.began.elapsed().as_secs_f64() / failures);
+        let reply = json!({"page": path_for_others(&page.0), "seconds_per_failure": seconds_per_failure});
+        series.pages.insert(rank, page);
+        Ok(reply)
+    }
+
+    fn newest(&self, name: &str, after: u64) -> Option<Json> {
+        let series = Some(self.series(name)).filter(|series| series.complete >= after)?;
+        let newest = series.newest.and_then(|index| series.snapshots.get(&index)).map(|snapshot| {
+            let parts = series.holding(snapshot.index).map(|(slot, held)| (held.rank, path_for_others(&*slot.file)));
+            json!({"index": snapshot.index, "world_size": snapshot.world_size, "parts": parts.collect::<BTreeMap<_, _>>()})
+        });
+        Some(json!({"newest": newest, "taken": series.taken}))
+    }
+
+    /// The rank's first free slot is always the one that it fills.
+    async fn slot(&self, name: &str, caller: Caller, local_rank: u32, size: u64) -> io::Result<Json> {
+        let is_free = |slot: &Slot| slot.local_rank == local_rank && slot.holds.is_none();
+        let has_room = || {
+            let slots = &self.series(name).slots;
+            (slots.iter().any(is_free)
+                || slots.iter().filter(|slot| slot.local_rank == local_rank).count() < slots::PER_RANK)
+                .then_some(())
+        };
+        let is_writing = has_room().is_none() && self.series(name).settled < self.series(name).complete;
+        match is_writing {
+            true => self.working(self.until(caller, has_room)).await?,
+            false => self.until(caller, has_room).await?,
+        }
+        self.series(name).slots.retain(|slot| !is_free(slot) || slot.size >= size);
+        if !self.series(name).slots.iter().any(is_free) {
+            // The header varies, and plain objects grow.
+            let size = size + size / 64 + (64 << 10);
+            let (file, is_on_disk) = self.working(self.allocator.allocate(size)).await?;
+            if is_on_disk && !self.has_used_disk.replace(true) {
+                self.notices.warn("memory is short, so snapshots are kept on disk, which is slower");
+            }
+            self.series(name).slots.push(Slot { local_rank, file: Arc::new(file), size, holds: None });
+        }
+        let series = self.series(name);
+        let own: Vec<_> = series.slots.iter().filter(|slot| slot.local_rank == local_rank).collect();
+        // A descriptor's number may be used again, so each is known by its size too.
+        let described: Vec<_> =
+            own.iter().map(|slot| json!([path_for_others(&*slot.file), slot.size])).collect();
+        Ok(json!({"slots": described, "free": own.iter().position(|slot| slot.holds.is_none())}))
+    }
+
+    fn captured(&self, snapshot: Snapshot, rank: u32, local_rank: u32, len: u64) -> io::Result<Json> {
+        let (mut series, index) = (self.series(&snapshot.series), snapshot.index);
+        let known = series.snapshots.entry(index).or_insert_with(|| snapshot.clone());
+        if known.step != snapshot.step {
+            let steps = format!("one saves at step {} and another at {}", known.step, snapshot.step);
+            return Err(io::Error::other(format!(
+                "the ranks must make the same calls of their Checkpointer, but {steps}"
+            )));
+        }
+        let slot = series.slots.iter_mut().find(|slot| slot.local_rank == local_rank && slot.holds.is_none());
+        slot.filter(|slot| len <= slot.size).ok_or(ErrorKind::InvalidInput)?.holds =
+            Some(Content { index, rank, len });
+        series.taken = series.taken.max(index);
+        if series.holding(index).count() == self.spec.job.ranks_per_node as usize {
+            series.fetched.clear();
+            self.reports.send(&Report::Captured(snapshot));
+        }
+        Ok(Json::Null)
+    }
+
+    async fn wait(&self, name: &str, caller: Caller, index: u64) -> io::Result<Json> {
+        self.until(caller, || (self.series(name).complete >= index).then_some(())).await?;
+        if caller.rank == 0 && self.series(name).settled < index {
+            self.reports.send(&Report::Awaited);
+        }
+        self.working(self.until(caller, || (self.series(name).settled >= index).then_some(()))).await?;
+        let mut series = self.series(name);
+        series.told = series.failures;
+        Ok(json!({"is_durable": series.durable >= index, "failures": series.failures, "error": series.error}))
+    }
+}

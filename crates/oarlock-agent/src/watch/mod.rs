@@ -1,0 +1,183 @@
+//! Tells whether this node's ranks make progress, and where they are. `docs/failures.md` has the rules.
+
+mod stacks;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use oarlock_os::{Child, Receiver, Sender};
+use oarlock_types::{Pace, Report, Responsiveness, Sighting};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::desk::Caller;
+use crate::rank::Node;
+
+/// A watcher needs the GIL, which a running rank hands over within milliseconds.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Question {
+    Pulse,
+    Stacks,
+}
+
+/// From the thread of `oarlock._rank.watcher`.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Answer {
+    /// `collectives` counts those of all groups, if the rank has peers in one.
+    Pulse {
+        collectives: Option<u64>,
+        is_computing: bool,
+    },
+    Stacks {
+        collectives: Option<u64>,
+    },
+}
+
+struct Watched {
+    child: Child,
+    questions: Option<Sender<Question>>,
+    owes_pulse: bool,
+    inspector: Option<oneshot::Sender<Option<u64>>>,
+    collectives: Option<u64>,
+    computed_at: Instant,
+}
+
+#[derive(Default)]
+pub(crate) struct Watch {
+    attempt: Cell<u32>,
+    ranks: RefCell<BTreeMap<u32, Watched>>,
+}
+
+impl Watch {
+    pub(crate) fn begin_attempt(&self, attempt: u32) {
+        self.attempt.set(attempt);
+        self.ranks.take();
+    }
+
+    pub(crate) fn add(&self, rank: u32, child: Child) {
+        let watched = Watched {
+            child,
+            questions: None,
+            owes_pulse: false,
+            inspector: None,
+            collectives: None,
+            computed_at: Instant::now(),
+        };
+        self.ranks.borrow_mut().insert(rank, watched);
+    }
+
+    fn with<T>(&self, caller: Caller, act: impl FnOnce(&mut Watched) -> T) -> Option<T> {
+        self.ranks
+            .borrow_mut()
+            .get_mut(&caller.rank)
+            .filter(|_| caller.attempt == self.attempt.get())
+            .map(act)
+    }
+
+    pub(crate) async fn listen(
+        &self,
+        caller: Caller,
+        questions: Sender<Question>,
+        mut answers: Receiver<Answer>,
+    ) {
+        self.with(caller, |rank| rank.questions = Some(questions));
+        while let Some(answer) = answers.next().await {
+            self.with(caller, |rank| match answer {
+                Answer::Pulse { collectives, is_computing } => {
+                    (rank.owes_pulse, rank.collectives) = (false, collectives);
+                    rank.computed_at = if is_computing { Instant::now() } else { rank.computed_at };
+                }
+                Answer::Stacks { collectives } => {
+                    _ = rank.inspector.take().map(|waiting| waiting.send(collectives))
+                }
+            });
+        }
+        self.with(caller, |rank| rank.questions = None);
+    }
+
+    /// Reports each change of pace, for as long as it is polled.
+    pub(crate) async fn keep(&self, node: &Node) {
+        let policy = &node.spec.job.policy;
+        let limit = policy.stall_timeout.unwrap_or(policy.stall_warning);
+        let period = (limit / 8).clamp(Duration::from_millis(10), Duration::from_secs(5));
+        let (mut pace, mut mark, mut moved_at) = (Pace::Moving, None, Instant::now());
+        loop {
+            sleep(period).await;
+            let mut ranks = self.ranks.borrow_mut();
+            let collectives = ranks.values().filter_map(|rank| rank.collectives).reduce(u64::wrapping_add);
+            // In a group, one rank may go on printing while all others wait for it.
+            let signs = collectives.unwrap_or_else(|| node.output.written());
+            let latest = node.keeper.progress().map(|steps| (steps, signs));
+            if latest.is_none() || latest != std::mem::replace(&mut mark, latest) {
+                moved_at = Instant::now();
+            }
+            let mut running = ranks.values_mut().filter(|rank| rank.child.is_running());
+            let is_stuck = running.by_ref().fold(false, |is_stuck, rank| {
+                if let Some(questions) = rank.questions.as_ref().filter(|_| !rank.owes_pulse) {
+                    questions.send(&Question::Pulse);
+                    rank.owes_pulse = true;
+                }
+                let is_judged = rank.questions.is_some() || policy.stall_timeout.is_some();
+                is_stuck || (is_judged && rank.computed_at.elapsed() >= limit)
+            });
+            let now = match (moved_at.elapsed() >= limit, is_stuck) {
+                (false, _) => Pace::Moving,
+                (true, false) => Pace::Quiet,
+                (true, true) => Pace::Stuck,
+            };
+            if std::mem::replace(&mut pace, now) != now {
+                node.reports.send(&Report::Paced(now));
+            }
+        }
+    }
+
+    pub(crate) async fn inspect(&self) -> Vec<Sighting> {
+        let sightings: Vec<_> = {
+            let mut ranks = self.ranks.borrow_mut();
+            let running = ranks.iter_mut().filter(|(_, watched)| watched.child.is_running());
+            running.map(|(rank, watched)| watched.sight(*rank)).collect()
+        };
+        join_all(sightings).await
+    }
+}
+
+impl Watched {
+    fn sight(&mut self, rank: u32) -> impl Future<Output = Sighting> + use<> {
+        let (pid, (inspector, answer)) = (self.child.pid, oneshot::channel());
+        let (is_stopped, dump) = (stacks::is_stopped(pid), stacks::Dump::emptied(pid));
+        let asked = self
+            .questions
+            .as_ref()
+            .filter(|_| !is_stopped)
+            .map(|questions| questions.send(&Question::Stacks));
+        self.inspector = asked.map(|()| inspector);
+        async move {
+            let (responsiveness, collectives) = match timeout(ANSWER_PATIENCE, answer).await {
+                _ if is_stopped => (Responsiveness::Stopped, None),
+                Ok(Ok(collectives)) => (Responsiveness::Running, collectives),
+                answer => {
+                    if let Some(dump) = &dump {
+                        dump.force().await;
+                    }
+                    (
+                        if answer.is_ok() { Responsiveness::Running } else { Responsiveness::Unresponsive },
+                        None,
+                    )
+                }
+            };
+            Sighting {
+                rank,
+                responsiveness,
+                collectives,
+                stack: dump.map(|dump| dump.read()).unwrap_or_default(),
+            }
+        }
+    }
+}

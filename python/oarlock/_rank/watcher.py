@@ -1,0 +1,79 @@
+"""A thread that tells the agent, when asked, whether this rank gets anywhere, and where it is."""
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from oarlock._rank import desk
+
+# The agent's `watch/stacks.rs` has the same number.
+_DUMP_NOW = 41
+# A rank that only polls for something uses less of a CPU than this.
+_LEAST_SHARE = 0.02
+
+
+def _seen(*_: object) -> None:
+    """Marks a frame, as the trace function that traces nothing. A reference would keep its tensors alive."""
+
+
+class _Watcher:
+    def __init__(self, dump: int, place: dict[str, Any]) -> None:
+        self._dump, self._place = dump, place
+        self._main = _thread.get_ident()
+        self._clock = time.pthread_getcpuclockid(self._main)
+        self._times, self._line = (0.0, 0.0), 0
+        # A thread that is inside PyTorch while Python shuts down aborts the process.
+        self._in_torch = _thread.allocate_lock()
+        pid = os.getpid()
+        atexit.register(lambda: os.getpid() != pid or self._in_torch.acquire(timeout=5))
+
+    def serve(self) -> None:
+        # The program's signals must interrupt the program.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {_DUMP_NOW})
+        with contextlib.suppress(OSError), desk.connect(self._place, is_watcher=True) as connection:
+            for question in connection.makefile("rb"):
+                counts = self._collectives()
+                if question.strip() == b'"stacks"':
+                    faulthandler.dump_traceback(self._dump)
+                    answer: object = {"stacks": {"collectives": counts[0] if counts else None}}
+                else:
+                    total = sum(counts) if counts else None
+                    answer = {"pulse": {"collectives": total, "is_computing": self._is_computing()}}
+                desk.send(connection, answer)
+
+    def _collectives(self) -> list[int]:
+        """How many it has begun in each group that has peers, the default one first."""
+        c10d, counts = sys.modules.get("torch.distributed.distributed_c10d"), []
+        if c10d and self._in_torch.acquire(blocking=False):
+            # The module may be half imported, a group half destroyed, or a backend may not count.
+            with contextlib.suppress(Exception):
+                for group in [group for group in list(c10d._world.pg_map) if group.size() > 1]:
+                    counts.append(group._get_sequence_number_for_group())
+            self._in_torch.release()
+        return counts
+
+    def _is_computing(self) -> bool:
+        """The main thread has used the CPU, and is in another call or on another line."""
+        (used_before, before), line = self._times, self._line
+        used, now = self._times = time.clock_gettime(self._clock), time.monotonic()
+        if not (frame := sys._current_frames().get(self._main)):
+            return False
+        self._line, has_moved = frame.f_lineno, frame.f_trace is not _seen or frame.f_lineno != line
+        frame.f_trace = frame.f_trace or _seen
+        return has_moved and used - used_before >= _LEAST_SHARE * (now - before)
+
+
+def start() -> None:
+    dump = os.memfd_create("oarlock-stacks")
+    # The agent empties it before each dump.
+    dump, unappending = os.open(f"/proc/self/fd/{dump}", os.O_WRONLY | os.O_APPEND), dump
+    os.close(unappending)
+    faulthandler.register(_DUMP_NOW, dump)
+    if (place := desk.place())["engine"]["is_watched"]:
+        _thread.start_new_thread(_Watcher(dump, place).serve, ())

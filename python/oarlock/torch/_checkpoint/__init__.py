@@ -1,0 +1,1 @@
+"""`Checkpointer`, and what it is made of."""

@@ -1,0 +1,250 @@
+"""Decides when the state is whole, and takes the snapshots that are due."""
+
+import atexit
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+import time
+from typing import Any, Literal
+
+from oarlock._rank import desk
+from oarlock.torch import _group
+from oarlock.torch._checkpoint.cadence import Cadence
+from oarlock.torch._checkpoint.keepers import Agent, Alone, Json, Keeper, Word
+from oarlock.torch._checkpoint.objects import Misfit, Optimizer, Position, generators, set_generators
+from oarlock.torch._checkpoint.state import State
+from oarlock.torch._checkpoint.survey import Survey
+
+_without_path = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """`step` counts the calls of `Checkpointer.step`. `metadata` is what `save` was given, or an empty dict."""
+
+    index: int
+    step: int
+    metadata: Any
+
+
+@dataclasses.dataclass
+class _Due:
+    urgency: Literal["sometime", "soon", "certainly"]
+    metadata: Any = None
+    is_awaited: bool = False
+
+
+def _check_count(name: str, value: object, alternative: str = "") -> None:
+    if type(value) is not int or not 1 <= value < 2**31:
+        raise ValueError(f"{name} must be {alternative}a whole number from 1, not {value!r}")
+
+
+class Checkpointer:
+    """Keeps training state through failures. Every rank makes the same calls.
+
+    Snapshots go to memory that outlives the rank, and from there to the store in the background.
+
+    Args:
+        every: The steps between snapshots. "auto" takes them as often as costs about 1% of the time.
+        keep: How many checkpoints stay in the store.
+        path: A directory or `s3://` URL that the checkpoints belong to, across runs. By default they belong to the job.
+        objects: Each has a `state_dict`, or is a `Loader`, a dict or a list.
+    """
+
+    def __init__(
+        self,
+        *,
+        every: int | Literal["auto"] = "auto",
+        keep: int = 3,
+        path: str | os.PathLike[str] | None = None,
+        **objects: Any,
+    ) -> None:
+        if every != "auto":
+            _check_count("every", every, '"auto" or ')
+        _check_count("keep", keep)
+        self._every, self._keep, self._state = 0 if every == "auto" else every, keep, State(objects)
+        adapted, engine = self._state.objects.values(), desk.place()["engine"]
+        if engine.get("is_elastic") and any(each.is_bound_to_size for each in adapted):
+            raise Misfit(
+                'ZeRO\'s state cannot be divided anew, so an elastic gang needs stage=0 or strategy="fsdp"'
+            )
+        self._optimizers = [each for each in adapted if isinstance(each, Optimizer)]
+        self._cursors = [each.value.cursor for each in adapted if isinstance(each, Position)]
+        series = str(next(_without_path)) if path is None else os.fspath(path)
+        series = series if path is None or "://" in series else os.path.abspath(os.path.expanduser(series))
+        self._keeper: Keeper = Agent(series) if engine else Alone(series)
+        self._words = self._keeper.words
+        self._cadence = Cadence(every == "auto", self._keeper.seconds_per_failure)
+        self._step = self._saved = self._snapshots = 0
+        # The highest index in use, once that is known.
+        self._index: int | None = None
+        self._failures = self._words[Word.FAILURES]
+        self._may_step = self._winds_up = False
+        self._due: _Due | None = None
+        # Captured as a loop was left, and of no use if an exception left it.
+        self._withheld: tuple[Json, int] | None = None
+        self._pid = os.getpid()
+        for cursor in self._cursors:
+            cursor.listen(self._epoch_ends)
+
+    def restore(self) -> Checkpoint | None:
+        """Loads the newest complete checkpoint into the objects. None if there is none yet."""
+        if any(cursor.is_in_loop for cursor in self._cursors):
+            raise RuntimeError("a loader cannot be restored inside its own loop over epochs")
+        self._settle()
+        found, checkpoint = self._survey().open(), None
+        if found:
+            reader, is_from_memory = found
+            metadata, drawn = self._state.load(reader)
+            checkpoint = Checkpoint(reader.about["index"], reader.about["step"], metadata)
+            if not reader.is_same_size:
+                _group.seed(hash((checkpoint.index, _group.rank(), _group.world_size())) % 2**63)
+                drawn = generators()
+            set_generators(drawn)
+            # What runs before the next batch has run once before, and must not draw again.
+            for cursor in self._cursors[:1]:
+                cursor.on_resuming = lambda: set_generators(drawn)
+            self._step = checkpoint.step
+            if not self._words[Word.BEGAN]:
+                self._words[Word.RESTORED_FROM] = 1 if is_from_memory else 2
+        self._begin()
+        return checkpoint
+
+    def _survey(self) -> Survey:
+        survey = Survey(self._keeper, self._saved)
+        self._index = max(self._index or 0, survey.highest)
+        return survey
+
+    def _begin(self) -> None:
+        self._may_step = True
+        self._cadence.saved()
+        if not self._words[Word.BEGAN]:
+            self._words[Word.FIRST_STEP] = self._words[Word.LAST_STEP] = self._step
+            self._words[Word.BEGAN] = self._words[Word.ENDED] = time.time_ns()
+
+    def step(self) -> None:
+        """Call it after each step. It saves when that is due, and is where a preemption or a change of size takes effect."""
+        if not self._may_step:
+            if not self._survey().is_empty and not self._saved:
+                raise Misfit("there are checkpoints to go on from; call restore() before the first step()")
+            self._begin()
+        for cursor in self._cursors:
+            if cursor.strays:
+                raise Misfit("a checkpointed Loader must be iterated inside `for epoch in loader.epochs(n)`")
+        for each in self._optimizers:
+            each.note_loop_step()
+        self._step += 1
+        self._words[Word.LAST_STEP], self._words[Word.ENDED] = self._step, time.time_ns()
+        if self._every and self._step % self._every == 0:
+            self._due = self._due or _Due("soon")
+        if self._cadence.is_time_to_meet() and self._meet():
+            self._due = self._due or _Due("sometime")
+        if self._due or self._withheld:
+            self._save_if_whole()
+
+    def _meet(self) -> bool:
+        is_due, (winds_up, failures) = self._cadence.meet(
+            self._words[Word.WIND_UP], self._words[Word.FAILURES]
+        )
+        if failures > self._failures:
+            self._wait()
+        self._winds_up |= bool(winds_up)
+        return is_due or self._winds_up
+
+    def save(self, metadata: Any = None) -> None:
+        """Saves now, and returns once the state is captured.
+
+        Inside an accumulation it waits for that to end, and from an epoch's last batch on for the next epoch.
+        """
+        if self._index is None:
+            self._survey()
+        self._meet()
+        self._due = _Due("certainly", metadata)
+        self._save_if_whole()
+        if self._due:
+            atexit.register(self._exit)
+
+    def wait(self) -> None:
+        """Waits until the last save is durable, and raises OSError if one has failed."""
+        if self._due and any(cursor.is_past_last_batch for cursor in self._cursors):
+            self._due.is_awaited = True
+        else:
+            self._settle()
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._saved:
+            found = self._keeper.wait(self._saved)
+            known, self._failures = self._failures, found["failures"]
+            if not found["is_durable"] or self._failures > known:
+                raise OSError(found["error"] or "the checkpoint could not be written")
+
+    def _save_if_whole(self) -> None:
+        self._hand_in()
+        is_whole = not any(cursor.is_past_last_batch for cursor in self._cursors)
+        if self._due and is_whole and not any(each.is_accumulating() for each in self._optimizers):
+            self._save(self._due)
+
+    def _settle(self) -> None:
+        """No further step is in sight, so a save that the program asked for waits no longer."""
+        self._hand_in()
+        if self._due and self._due.urgency == "certainly":
+            self._save(self._due)
+
+    def _epoch_ends(self, how: Literal["next", "last", "left"]) -> None:
+        if how == "left":
+            if self._due and self._due.urgency == "certainly":
+                with contextlib.suppress(OSError):
+                    self._withheld = self._capture(self._due, is_together=False)
+            self._due = None
+            return
+        self._save_if_whole()
+        if how == "last":
+            self._settle()
+
+    def _exit(self) -> None:
+        if os.getpid() == self._pid and not hasattr(sys, "last_value"):
+            self._hand_in()
+            if self._due and self._due.urgency == "certainly":
+                self._withheld = self._capture(self._due, is_together=False)
+                self._hand_in()
+
+    def _save(self, due: _Due) -> None:
+        self._withheld = self._capture(due, is_together=True)
+        self._hand_in()
+        if due.is_awaited:
+            self._wait()
+        if self._winds_up:
+            self._keeper.park()
+
+    def _capture(self, due: _Due, is_together: bool) -> tuple[Json, int]:
+        began, one_off = time.monotonic_ns(), 0
+
+        def memory(size: int) -> memoryview:
+            nonlocal one_off
+            asked = time.monotonic_ns()
+            slot, is_new = self._keeper.memory(size)
+            one_off = (time.monotonic_ns() - asked) * is_new
+            return slot
+
+        self._due, self._index, self._snapshots = None, (self._index or 0) + 1, self._snapshots + 1
+        if is_together:
+            atexit.unregister(self._exit)
+        about: Json = {"index": self._index, "step": self._step, "world_size": self._state.ranks}
+        compares = is_together and self._snapshots.bit_count() == 1
+        length = self._state.capture(about, {} if due.metadata is None else due.metadata, compares, memory)
+        self._cadence.cost = (took := time.monotonic_ns() - began) - one_off
+        self._words[Word.SAVING] += took
+        return about | {"keep": self._keep, "urgency": due.urgency}, length
+
+    def _hand_in(self) -> None:
+        if self._withheld:
+            began, (snapshot, length), self._withheld = time.monotonic_ns(), self._withheld, None
+            self._keeper.captured(snapshot, length)
+            self._saved = snapshot["index"]
+            self._cadence.cost += (took := time.monotonic_ns() - began)
+            self._words[Word.SAVING] += took
+            self._words[Word.SNAPSHOTS] += 1
+            self._cadence.saved()
