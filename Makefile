@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(BIN)/python
 .PHONY: demo test test-s3 quick lint format bench install
 
 demo: $(VENV)/.demo install
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/survive.py
 
 test: $(VENV)/.dev install $(VENV)/.horovod
 	cargo test --workspace --locked --quiet

@@ -5,6 +5,7 @@ import os
 import platform
 from importlib.metadata import version
 
+from checkpoints import coordinator, kills, saving
 from launching import imports, memory, recovery, start, step_time
 from training import epoch, loading, prepared, table_memory
 from workflows import chain, fan, hand_over, listing
@@ -27,6 +28,9 @@ def main() -> None:
             epoch,
             table_memory,
             prepared,
+            saving,
+            kills,
+            coordinator,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

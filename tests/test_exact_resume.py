@@ -42,11 +42,11 @@ def test_killed_at_any_moment_it_ends_with_the_same_bits(project, options):
     train(project, 3, options)
     unbroken = ends(project)
     draw = random.Random(named(options))
-    # An epoch has 5 steps, so the second strikes between an epoch's last batch and its end.
+    # An epoch has 6 steps, so the second strikes between an epoch's last batch and its end.
     kills = [
         (draw.randrange(3), 4, -1),
-        (draw.randrange(3), 10, -1),
-        (draw.randrange(3), 12, draw.random() / 50),
+        (draw.randrange(3), 12, -1),
+        (draw.randrange(3), 14, draw.random() / 50),
     ]
     train(project, 3, options | {"every": 1, "kills": kills})
     assert ends(project) == unbroken
@@ -66,22 +66,17 @@ def test_killed_at_any_moment_it_ends_with_the_same_bits(project, options):
         )
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES[:4]], ids=named)
+@pytest.mark.parametrize("strategy", STRATEGIES[:4], ids=named)
 def test_at_other_sizes_each_sample_is_still_served_once(project, strategy):
     options = strategy | {"plain": True, "epochs": 2}
-    project.run(
-        "python",
-        SCRIPT,
-        json.dumps(options | {"strategy": "ddp", "stage": None}).replace(', "stage": null', ""),
-        env={"PYTHONPATH": str(project.dir)},
-    )
+    train(project, 1, {"plain": True, "epochs": 2})
     expected, steps = weights(project), []
     for ranks, stop_at in (4, 2), (2, 7), (3, None):
         train(project, ranks, options | {"path": "kept", "every": 1, "stop_at": stop_at})
         steps += project.notes("step")
     for epoch in 0, 1:
         assert sorted(each for step in steps if step["epoch"] == epoch for each in step["ids"]) == list(
-            range(62)
+            range(67)
         )
     torch.testing.assert_close(weights(project), expected, atol=1e-5, rtol=0)
 

@@ -1,6 +1,7 @@
 """`--detach`, `--dry-run`, `wait`, `cancel`, `rm`, `gc`, and a `Job` in another process."""
 
 import json
+import re
 import time
 
 import pytest
@@ -74,7 +75,9 @@ def test_a_job_goes_on_after_its_submitter_and_is_steered_from_another_process(p
     project.flow(
         WAITING + "    if __name__ == '__main__': print(slow.submit(make(5)).id, slow.submit(make(6)).id)"
     )
-    kept, dropped = project.run("sh", "-c", "python flow.py 2>&1 | tail -n 1").out.split()[-2:]
+    kept, dropped = re.search(
+        r"(?m)^(\w+-\w+) (\w+-\w+)$", project.run("sh", "-c", "python flow.py 2>&1 | cat").out
+    ).groups()
     project.notes("slow", 2)
     other = f"""
         import oarlock as ol, pytest

@@ -26,7 +26,7 @@ place = ol.context()
 
 class Noisy:
     def __len__(self):
-        return 62
+        return 67
 
     def __getitem__(self, index):
         return (

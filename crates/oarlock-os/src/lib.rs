@@ -1,5 +1,6 @@
 //! The Linux underneath drivers and agents: children, signals, sockets and devices.
 
+mod activity;
 mod children;
 pub mod gpus;
 mod identity;
@@ -10,6 +11,7 @@ mod signals;
 
 use std::io;
 
+pub use activity::{cpu_ticks, is_stopped};
 pub use children::{Child, Children, Exit};
 pub use identity::{hostname, identify, is_alive, name_process, new_run_id, new_secret, this_process};
 pub use link::{Receiver, Sender, inherit, inherited, link, send_fds, unix_stream};

@@ -165,6 +165,10 @@ impl Run {
             if self.objects().get(&self.key(&format!("{CLAIMS}/{}", view.generation + 1)))?.is_some() {
                 self.objects().delete(&[self.key(SUMMARY)])?;
             }
+            // And a run that was removed meanwhile must not come back as its summary.
+            if self.objects().list(&self.key(JOURNALS))?.is_empty() {
+                self.objects().delete_below(&self.prefix)?;
+            }
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import time
 from typing import Any
@@ -24,28 +25,38 @@ def _seen(*_: object) -> None:
 
 class _Watcher:
     def __init__(self, dump: int, place: dict[str, Any]) -> None:
-        self._dump, self._place = dump, place
+        self._dump = dump
         self._main = _thread.get_ident()
         self._clock = time.pthread_getcpuclockid(self._main)
         self._times, self._line = (0.0, 0.0), 0
         # A thread that is inside PyTorch while Python shuts down aborts the process.
         self._in_torch = _thread.allocate_lock()
-        pid = os.getpid()
-        atexit.register(lambda: os.getpid() != pid or self._in_torch.acquire(timeout=5))
+        self._pid, self._connection = os.getpid(), desk.connect(place, is_watcher=True)
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        if os.getpid() == self._pid:
+            self._in_torch.acquire(timeout=5)
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.detach()
 
     def serve(self) -> None:
         # The program's signals must interrupt the program.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {_DUMP_NOW})
-        with contextlib.suppress(OSError), desk.connect(self._place, is_watcher=True) as connection:
-            for question in connection.makefile("rb"):
-                counts = self._collectives()
-                if question.strip() == b'"stacks"':
-                    faulthandler.dump_traceback(self._dump)
-                    answer: object = {"stacks": {"collectives": counts[0] if counts else None}}
-                else:
-                    total = sum(counts) if counts else None
-                    answer = {"pulse": {"collectives": total, "is_computing": self._is_computing()}}
-                desk.send(connection, answer)
+        with contextlib.suppress(OSError):
+            while questions := self._connection.recv(4096):
+                for question in questions.split():
+                    desk.send(self._connection, self._answer(question))
+
+    def _answer(self, question: bytes) -> object:
+        counts = self._collectives()
+        if question == b'"stacks"':
+            faulthandler.dump_traceback(self._dump)
+            return {"stacks": {"collectives": counts[0] if counts else None}}
+        return {
+            "pulse": {"collectives": sum(counts) if counts else None, "is_computing": self._is_computing()}
+        }
 
     def _collectives(self) -> list[int]:
         """How many it has begun in each group that has peers, the default one first."""

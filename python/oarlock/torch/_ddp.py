@@ -26,7 +26,7 @@ class _Unprefixed(DistributedDataParallel):
 
     def _build_parameters_for_reducer(self) -> tuple[list[Any], list[bool]]:
         """For those buckets, in the order in which a backward pass usually reaches them."""
-        parameters, are_sparse = super()._build_parameters_for_reducer()  # type: ignore[no-untyped-call]
+        parameters, are_sparse = super()._build_parameters_for_reducer()  # type: ignore[misc]
         step = -1 if _group.world_size() > 2 and not self.find_unused_parameters else 1
         return parameters[::step], are_sparse[::step]
 

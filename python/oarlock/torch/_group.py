@@ -9,7 +9,7 @@ import random
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -165,6 +165,11 @@ def together(call: Callable[..., T], *args: object) -> list[T]:
     for each in filter(None, errors):
         raise each
     return list(results)
+
+
+def by_main(call: Callable[..., T], *args: object) -> T:
+    """Rank 0 calls it, and all get its result or its error."""
+    return cast(T, together(lambda: None if rank() else call(*args))[0])
 
 
 @contextlib.contextmanager

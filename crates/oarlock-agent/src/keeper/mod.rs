@@ -31,6 +31,8 @@ struct Series {
     snapshots: BTreeMap<u64, Snapshot>,
     /// The newest that is complete on all nodes.
     newest: Option<u64>,
+    /// How many wait for their write, or are in it.
+    pending: usize,
     /// The highest index that is known to be complete, to be taken, to have had its write, and to be durable.
     complete: u64,
     taken: u64,

@@ -17,6 +17,7 @@ impl Keeper {
             Keeping::Hold { series, up_to, newest, pending } => {
                 let mut series = self.series(&series);
                 (series.newest, series.complete) = (newest, series.complete.max(up_to));
+                series.pending = pending.len();
                 series.free(|index| index <= up_to && Some(index) != newest && !pending.contains(&index));
             }
             Keeping::Write { series, index } => drop(spawn_local(async move {

@@ -160,17 +160,16 @@ impl Keeper {
         Some(json!({"newest": newest, "taken": series.taken}))
     }
 
-    /// The rank's first free slot is always the one that it fills.
     async fn slot(&self, name: &str, caller: Caller, local_rank: u32, size: u64) -> io::Result<Json> {
+        let is_own = |slot: &&Slot| slot.local_rank == local_rank;
         let is_free = |slot: &Slot| slot.local_rank == local_rank && slot.holds.is_none();
         let has_room = || {
             let slots = &self.series(name).slots;
-            (slots.iter().any(is_free)
-                || slots.iter().filter(|slot| slot.local_rank == local_rank).count() < slots::PER_RANK)
-                .then_some(())
+            (slots.iter().any(is_free) || slots.iter().filter(is_own).count() < slots::PER_RANK).then_some(())
         };
-        let is_writing = has_room().is_none() && self.series(name).settled < self.series(name).complete;
-        match is_writing {
+        // Else it is a peer that has yet to capture its part.
+        let waits_for_store = self.series(name).pending > 1;
+        match waits_for_store {
             true => self.working(self.until(caller, has_room)).await?,
             false => self.until(caller, has_room).await?,
         }
@@ -182,14 +181,27 @@ impl Keeper {
             if is_on_disk && !self.has_used_disk.replace(true) {
                 self.notices.warn("memory is short, so snapshots are kept on disk, which is slower");
             }
-            self.series(name).slots.push(Slot { local_rank, file: Arc::new(file), size, holds: None });
+            self.series(name).slots.push(Slot {
+                local_rank,
+                file: Arc::new(file),
+                size,
+                is_lent: false,
+                holds: None,
+            });
         }
-        let series = self.series(name);
-        let own: Vec<_> = series.slots.iter().filter(|slot| slot.local_rank == local_rank).collect();
+        // A dead rank's request must not take the place of its successor's.
+        self.attempt_of(caller)?;
+        let mut series = self.series(name);
+        let mut own: Vec<_> = series.slots.iter_mut().filter(|slot| slot.local_rank == local_rank).collect();
+        let free = own
+            .iter()
+            .position(|slot| slot.holds.is_none() && slot.size >= size)
+            .ok_or(ErrorKind::NotFound)?;
+        own.iter_mut().enumerate().for_each(|(at, slot)| slot.is_lent = at == free);
         // A descriptor's number may be used again, so each is known by its size too.
         let described: Vec<_> =
             own.iter().map(|slot| json!([path_for_others(&*slot.file), slot.size])).collect();
-        Ok(json!({"slots": described, "free": own.iter().position(|slot| slot.holds.is_none())}))
+        Ok(json!({"slots": described, "free": free}))
     }
 
     fn captured(&self, snapshot: Snapshot, rank: u32, local_rank: u32, len: u64) -> io::Result<Json> {
@@ -201,9 +213,9 @@ impl Keeper {
                 "the ranks must make the same calls of their Checkpointer, but {steps}"
             )));
         }
-        let slot = series.slots.iter_mut().find(|slot| slot.local_rank == local_rank && slot.holds.is_none());
-        slot.filter(|slot| len <= slot.size).ok_or(ErrorKind::InvalidInput)?.holds =
-            Some(Content { index, rank, len });
+        let slot = series.slots.iter_mut().find(|slot| slot.local_rank == local_rank && slot.is_lent);
+        let slot = slot.filter(|slot| len <= slot.size).ok_or(ErrorKind::InvalidInput)?;
+        (slot.is_lent, slot.holds) = (false, Some(Content { index, rank, len }));
         series.taken = series.taken.max(index);
         if series.holding(index).count() == self.spec.job.ranks_per_node as usize {
             series.fetched.clear();

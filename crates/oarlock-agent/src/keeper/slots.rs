@@ -17,6 +17,8 @@ pub(super) struct Slot {
     pub(super) local_rank: u32,
     pub(super) file: Arc<File>,
     pub(super) size: u64,
+    /// Its rank is filling it.
+    pub(super) is_lent: bool,
     pub(super) holds: Option<Content>,
 }
 

@@ -47,6 +47,7 @@ struct Watched {
     inspector: Option<oneshot::Sender<Option<u64>>>,
     collectives: Option<u64>,
     computed_at: Instant,
+    cpu_ticks: u64,
 }
 
 #[derive(Default)]
@@ -69,6 +70,7 @@ impl Watch {
             inspector: None,
             collectives: None,
             computed_at: Instant::now(),
+            cpu_ticks: 0,
         };
         self.ranks.borrow_mut().insert(rank, watched);
     }
@@ -120,10 +122,7 @@ impl Watch {
             }
             let mut running = ranks.values_mut().filter(|rank| rank.child.is_running());
             let is_stuck = running.by_ref().fold(false, |is_stuck, rank| {
-                if let Some(questions) = rank.questions.as_ref().filter(|_| !rank.owes_pulse) {
-                    questions.send(&Question::Pulse);
-                    rank.owes_pulse = true;
-                }
+                rank.take_pulse();
                 let is_judged = rank.questions.is_some() || policy.stall_timeout.is_some();
                 is_stuck || (is_judged && rank.computed_at.elapsed() >= limit)
             });
@@ -149,9 +148,26 @@ impl Watch {
 }
 
 impl Watched {
+    /// Where there is no watcher, as while Python shuts down, any use of the CPU counts.
+    fn take_pulse(&mut self) {
+        match &self.questions {
+            Some(_) if self.owes_pulse => {}
+            Some(questions) => {
+                questions.send(&Question::Pulse);
+                self.owes_pulse = true;
+            }
+            None => {
+                let ticks = oarlock_os::cpu_ticks(self.child.pid);
+                if std::mem::replace(&mut self.cpu_ticks, ticks) != ticks {
+                    self.computed_at = Instant::now();
+                }
+            }
+        }
+    }
+
     fn sight(&mut self, rank: u32) -> impl Future<Output = Sighting> + use<> {
         let (pid, (inspector, answer)) = (self.child.pid, oneshot::channel());
-        let (is_stopped, dump) = (stacks::is_stopped(pid), stacks::Dump::emptied(pid));
+        let (is_stopped, dump) = (oarlock_os::is_stopped(pid), stacks::Dump::emptied(pid));
         let asked = self
             .questions
             .as_ref()

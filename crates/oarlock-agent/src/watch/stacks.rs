@@ -15,11 +15,6 @@ const MOST_FRAMES: usize = 40;
 const IDLE_IN: [&str; 5] =
     ["/threading.py", "/selectors.py", "/queue.py", "/futures/thread.py", "/oarlock/_rank/"];
 
-pub(super) fn is_stopped(pid: i32) -> bool {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['T', 't']))
-}
-
 pub(super) struct Dump {
     pid: i32,
     file: File,

@@ -111,7 +111,10 @@ impl Objects for Directory {
     }
 
     fn delete_below(&self, prefix: &str) -> io::Result<()> {
-        absent_is_none(fs::remove_dir_all(self.0.join(prefix))).map(drop)
+        let remove = || absent_is_none(fs::remove_dir_all(self.0.join(prefix))).map(drop);
+        // A writer's last file may land while the others go.
+        remove()
+            .or_else(|error| if error.kind() == ErrorKind::DirectoryNotEmpty { remove() } else { Err(error) })
     }
 
     fn append_to(&self, name: &str) -> io::Result<Box<dyn Appender>> {

@@ -124,7 +124,7 @@ class Alone:
         self._series, self._shelf, self._memory = series, _native.Shelf(series), memoryview(b"")
         self.words = memoryview(bytearray(8 * len(Word))).cast("Q")
         if _is_unhandled(signal.SIGUSR1) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGUSR1, lambda *_, words=self.words: words.__setitem__(Word.WIND_UP, 1))  # type: ignore[misc]
+            signal.signal(signal.SIGUSR1, lambda *_, words=self.words: words.__setitem__(Word.WIND_UP, 1))
 
     def newest(self, after: int) -> tuple[Json | None, int]:
         return None, after
@@ -145,7 +145,7 @@ class Alone:
     def captured(self, snapshot: Json, length: int) -> None:
         parts = _group.together(self._shelf.write, snapshot["index"], _group.rank(), self._memory[:length])
         described = json.dumps(snapshot | {"series": self._series})
-        _group.together(lambda: _group.rank() or self._shelf.commit(described, f"[{','.join(parts)}]"))
+        _group.by_main(self._shelf.commit, described, f"[{','.join(parts)}]")
 
     def wait(self, index: int) -> Json:
         return {"is_durable": True, "failures": 0}

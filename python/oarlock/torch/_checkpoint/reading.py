@@ -25,7 +25,7 @@ def _broadcast(data: memoryview | None, length: int, holder: int) -> memoryview:
         else torch.empty(length, dtype=torch.uint8)
     )
     dist.broadcast(tensor := tensor.to(_group.place()), holder)
-    return memoryview(tensor.cpu().numpy())
+    return tensor.cpu().numpy().data
 
 
 class Reader:
@@ -57,6 +57,10 @@ class Reader:
         missing = {name: each.local.numel() for name, each in targets.items()}
         for part in range(self._parts):
             header, data = self._header(part, is_for_all=True)
+            if json.loads(header["__metadata__"]["about"]) != self.about:
+                raise Fatal(
+                    f"the checkpoint's parts are of different steps: {self.about} and {header['__metadata__']['about']}"
+                )
             moves = self._moves(header, targets, part == self._own, missing)
             if not self._is_one_node:
                 needed = (

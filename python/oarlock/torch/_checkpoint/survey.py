@@ -28,7 +28,7 @@ class Survey:
         ]
         self._in_memory = newest if newest and self._is_usable(newest["world_size"]) else None
         if not self._in_memory:
-            self._listing = _group.together(lambda: _group.rank() or keeper.listing())[0]  # type: ignore[assignment]
+            self._listing = _group.by_main(keeper.listing)
             self.highest = max([self.highest, *(each["index"] for each in self._listing["checkpoints"])])
 
     def _is_usable(self, parts: int) -> bool:

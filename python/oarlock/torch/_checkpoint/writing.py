@@ -17,7 +17,7 @@ class _Piece(NamedTuple):
     name: str
     # In the rank's own elements.
     start: int
-    count: int
+    elements: int
 
 
 def _divide(shared: dict[str, spans.Span], rank: int, ranks: int) -> list[_Piece]:
@@ -46,7 +46,7 @@ class Layout:
         # A peer that restores needs only the beginning.
         sections = (
             _divide({name: each for name, each in tensors.items() if name in shared}, rank, ranks),
-            [piece for piece in whole if tensors[piece.name].first is not None and piece.count],
+            [piece for piece in whole if tensors[piece.name].first is not None and piece.elements],
             [piece for piece in whole if tensors[piece.name].first is None],
         )
         entries: dict[str, Any] = {}

@@ -1,0 +1,20 @@
+//! What another process is doing, as far as the kernel tells.
+
+use std::fs;
+
+/// The fields of `/proc/PID/stat` from the third on.
+fn stat(pid: i32) -> Vec<String> {
+    let text = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    text.rsplit_once(") ").map_or("", |(_, rest)| rest).split(' ').map(String::from).collect()
+}
+
+pub fn is_stopped(pid: i32) -> bool {
+    stat(pid).first().is_some_and(|state| state.eq_ignore_ascii_case("t"))
+}
+
+/// The CPU time of a process and its descendants.
+pub fn cpu_ticks(pid: i32) -> u64 {
+    let own: u64 = stat(pid).iter().skip(11).take(4).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
+    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    own + children.split_whitespace().filter_map(|child| child.parse().ok()).map(cpu_ticks).sum::<u64>()
+}

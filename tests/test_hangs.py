@@ -1,0 +1,106 @@
+"""Stalls: who is blamed for them, and what is not one."""
+
+import pytest
+from harness import until
+
+# Rank 1 does as its argument says in the third step. Nothing here knows of Oarlock.
+DDP = """
+    import ctypes, datetime, os, signal, sys, time, probe, torch, torch.distributed as dist
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(os.environ.get("PATIENCE", 999))))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+
+    def misbehave():
+        probe.note("struck")
+        exec(sys.argv[1])
+
+    for step in range(5):
+        loss = model(torch.ones(2)).sum()
+        if (step, probe.RANK, probe.ATTEMPT) == (2, 1, 0):
+            misbehave()
+        loss.backward()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("code", "how"),
+    [
+        ("time.sleep(999)", "has not reached the collective"),
+        (
+            "while True: print('waiting'); sorted(map(lambda x: -x, range(10**5)))",
+            "has not reached the collective",
+        ),
+        ("ctypes.PyDLL(None).getpid(); sum(range(10**15))", "holds the GIL"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "is stopped by a signal"),
+    ],
+    ids=["sleeps", "spins", "gil", "stopped"],
+)
+def test_a_stall_ends_the_attempt_and_names_the_absent_rank(project, code, how):
+    project.write("train.py", DDP)
+    project.launch("--nproc-per-node=3", "--stall-timeout=3", "--max-restarts=1", "train.py", code)
+    failure, none = (each["failure"] for each in project.attempts())
+    assert (failure["kind"], failure["rank"], none) == ("hang", 1, None)
+    assert how in failure["message"]
+    own, peers = failure["detail"].split("ranks 0, 2:")
+    assert ("in misbehave" in own) == ("SIGSTOP" not in code)
+    assert "in backward" in peers
+
+
+@pytest.mark.frameworks
+def test_without_a_timeout_a_stall_is_described_and_stacks_can_be_asked_for(project):
+    project.write("train.py", DDP)
+    command = "oarlock", "launch", "--nproc-per-node=3", "train.py", "probe.wait_for('go')"
+    run = project.start(*command, env={"OARLOCK_STALL_WARNING": "3"})
+    until(lambda: "has not reached the collective" in run.err, "the diagnosis")
+    own, peers = project.oarlock("stacks", "last").out.split("ranks 0, 2:")
+    assert "in misbehave" in own
+    assert "in backward" in peers
+    project.write("go", "")
+    assert run.finish().err.count("Nothing is stopped") == 1
+    assert "no job that is running" in project.oarlock("stacks", "last", status=2).err
+
+
+@pytest.mark.frameworks
+def test_a_collective_s_timeout_is_blamed_on_the_absent_rank(project):
+    project.write("train.py", DDP)
+    project.launch("--nproc-per-node=3", "train.py", "time.sleep(999)", env={"PATIENCE": "4"}, status=1)
+    failure = project.failure()
+    assert (failure["kind"], failure["rank"]) == ("hang", 1)
+    assert "in misbehave" in failure["detail"]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "sorted(map(lambda x: -x, range(999)))",
+        "time.sleep(0.1); print('.')",
+        pytest.param("time.sleep(0.1); dist.barrier()", marks=pytest.mark.frameworks),
+    ],
+    ids=["computes", "prints", "communicates"],
+)
+def test_slow_progress_is_no_stall(project, work):
+    setup = "import torch.distributed as dist; dist.init_process_group('gloo')" if "dist" in work else ""
+    loop = "for _ in range(50):" if "sleep" in work else "while time.monotonic() < end:"
+    project.write("train.py", f"import time\n{setup}\nend = time.monotonic() + 5\n{loop}\n    {work}")
+    project.launch("--nproc-per-node=2", "--stall-timeout=2", "train.py")
+
+
+@pytest.mark.stores
+def test_tasks_have_stall_timeouts_and_stacks(project):
+    project.flow("""
+        @ol.task
+        def waits():
+            probe.note("up")
+            probe.wait_for("go")
+
+        @ol.workflow
+        def main():
+            waits.options(stall_timeout="1s").submit().wait()
+            waits()
+    """)
+    run = project.start("oarlock", "run", "flow.py", "main")
+    project.notes("up", 2)
+    assert "in waits" in project.oarlock("stacks", "last").out
+    project.write("go", "")
+    assert "is stuck: no progress for 1s" in run.finish().err
