@@ -13,7 +13,6 @@ import torch.distributed as dist
 from ballast import Carrier
 from oarlock.torch import Checkpointer, all_reduce, barrier, device, prepare
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, async_save
 
@@ -26,7 +25,6 @@ def main(state: str, turns: int) -> None:
     x, is_cuda = torch.rand(2048, 64, device=device()), device().type == "cuda"
     group: Any = dist.new_group(backend="gloo")
     checkpoints = Checkpointer(model=model, optimizer=optimizer, path="ours", keep=1)
-    writer = FileSystemWriter("theirs", cache_staged_state_dict=True)
     stager = DefaultStager(StagingOptions(is_cuda, True, False, is_cuda))
 
     def ours() -> Wait:
@@ -42,7 +40,7 @@ def main(state: str, turns: int) -> None:
 
     subjects: dict[str, Callable[[], Wait]] = {
         "oarlock": ours,
-        "thread": lambda: theirs(storage_writer=writer),
+        "thread": lambda: theirs(checkpoint_id="theirs", async_stager=stager),
         "process": lambda: theirs(
             checkpoint_id="theirs", async_stager=stager, async_checkpointer_type=AsyncCheckpointerType.PROCESS
         ),

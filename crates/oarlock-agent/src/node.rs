@@ -132,6 +132,7 @@ impl Agent {
             self.record(&entry, Event::Ended { outcome });
             return Ok(());
         };
+        node.keeper.tidied().await;
         let outcome = match (outcome, node.keeper.untold_failure()) {
             (Outcome::Succeeded { attempt, .. }, Some(error)) => Outcome::Failed {
                 attempt: Some(attempt),

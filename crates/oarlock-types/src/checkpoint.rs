@@ -33,7 +33,7 @@ pub struct Part {
     pub rank: u32,
     pub file: String,
     pub size: u64,
-    pub blake3: String,
+    pub xxh128: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

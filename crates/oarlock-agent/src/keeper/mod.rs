@@ -16,6 +16,7 @@ use oarlock_os::{Sender, off_loop};
 use oarlock_store::{Fetched, Run, Shelf};
 use oarlock_types::{Assignment, NodeSpec, Part, Report, Snapshot, Training};
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use self::page::{Page, Word};
@@ -75,6 +76,7 @@ pub(crate) struct Keeper {
     /// It has restored what other code, or another run, had trained.
     is_foreign: Cell<bool>,
     has_used_disk: Cell<bool>,
+    tidying: Cell<Option<JoinHandle<()>>>,
 }
 
 fn disk(run: Option<&Run>) -> PathBuf {
@@ -105,6 +107,7 @@ impl Keeper {
             began: Instant::now(),
             is_foreign: Cell::new(false),
             has_used_disk: Cell::new(false),
+            tidying: Cell::default(),
         })
     }
 

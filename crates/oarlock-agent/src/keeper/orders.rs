@@ -3,7 +3,7 @@
 use std::io;
 use std::rc::Rc;
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use oarlock_os::off_loop;
 use oarlock_types::{Keeping, Kept, Part, Report, Urgency};
 use tokio::task::spawn_local;
@@ -35,19 +35,14 @@ impl Keeper {
 
     async fn write(&self, name: &str, index: u64) -> io::Result<Vec<Part>> {
         let held: Vec<_> =
-            self.series(name).holding(index).map(|(slot, held)| (slot.file.clone(), held)).collect();
+            self.series(name).holding(index).map(|(slot, held)| (slot.memory.clone(), held)).collect();
         if held.is_empty() {
             return Err(io::Error::other("a node no longer holds its part"));
         }
         let shelf = self.shelf(name).await?;
-        let writes = held.into_iter().map(|(file, held)| {
+        let writes = held.into_iter().map(|(memory, held)| {
             let shelf = shelf.clone();
-            off_loop(move || {
-                // SAFETY: no rank is given this slot until the coordinator has heard how the write went.
-                let bytes =
-                    unsafe { memmap2::MmapOptions::new().len(held.len as usize).populate().map(&*file) }?;
-                shelf.write(index, held.rank, &bytes)
-            })
+            off_loop(move || shelf.write(index, held.rank, &memory.bytes()?[..held.len as usize]))
         });
         let parts = join_all(writes).await;
         self.series(name).written = parts.iter().flatten().cloned().collect();
@@ -57,12 +52,21 @@ impl Keeper {
     async fn commit(&self, name: &str, index: u64, parts: Vec<Part>) -> io::Result<()> {
         let snapshot = self.series(name).snapshots.get(&index).cloned().ok_or(io::ErrorKind::NotFound)?;
         let (shelf, origin, keep) = (self.shelf(name).await?, self.origin(), snapshot.keep);
-        let pruned =
-            off_loop(move || shelf.commit(&snapshot, origin, parts).map(|()| shelf.prune(index, keep)))
-                .await?;
-        pruned
-            .unwrap_or_else(|error| self.notices.warn(format!("old checkpoints are left in place: {error}")));
+        let theirs = shelf.clone();
+        self.tidied().await;
+        off_loop(move || theirs.commit(&snapshot, origin, parts)).await?;
+        // Removing large files is slow, and nobody need wait for it.
+        let notices = self.notices.clone();
+        self.tidying.set(Some(spawn_local(async move {
+            if let Err(error) = off_loop(move || shelf.prune(index, keep)).await {
+                notices.warn(format!("old checkpoints are left in place: {error}"));
+            }
+        })));
         Ok(())
+    }
+
+    pub(crate) async fn tidied(&self) {
+        OptionFuture::from(self.tidying.take()).await;
     }
 
     fn settle(&self, name: &str, index: u64, error: Option<String>) {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
 
 use oarlock_os::{Receiver, Sender, off_loop, path_for_others};
 use oarlock_store::Shelf;
@@ -10,7 +9,7 @@ use oarlock_types::{Assignment, Manifest, Report, Snapshot};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::slots::{self, Content, Slot};
+use super::slots::{self, Content, Memory, Slot};
 use super::{Keeper, Page, Stage, Word, disk};
 use crate::desk::Caller;
 
@@ -154,7 +153,7 @@ impl Keeper {
     fn newest(&self, name: &str, after: u64) -> Option<Json> {
         let series = Some(self.series(name)).filter(|series| series.complete >= after)?;
         let newest = series.newest.and_then(|index| series.snapshots.get(&index)).map(|snapshot| {
-            let parts = series.holding(snapshot.index).map(|(slot, held)| (held.rank, path_for_others(&*slot.file)));
+            let parts = series.holding(snapshot.index).map(|(slot, held)| (held.rank, path_for_others(&slot.memory.file)));
             json!({"index": snapshot.index, "world_size": snapshot.world_size, "parts": parts.collect::<BTreeMap<_, _>>()})
         });
         Some(json!({"newest": newest, "taken": series.taken}))
@@ -183,7 +182,7 @@ impl Keeper {
             }
             self.series(name).slots.push(Slot {
                 local_rank,
-                file: Arc::new(file),
+                memory: Memory::new(file),
                 size,
                 is_lent: false,
                 holds: None,
@@ -200,7 +199,7 @@ impl Keeper {
         own.iter_mut().enumerate().for_each(|(at, slot)| slot.is_lent = at == free);
         // A descriptor's number may be used again, so each is known by its size too.
         let described: Vec<_> =
-            own.iter().map(|slot| json!([path_for_others(&*slot.file), slot.size])).collect();
+            own.iter().map(|slot| json!([path_for_others(&slot.memory.file), slot.size])).collect();
         Ok(json!({"slots": described, "free": free}))
     }
 

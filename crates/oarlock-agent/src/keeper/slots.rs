@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use memmap2::{Mmap, MmapOptions};
 use oarlock_os::{memory, off_loop};
 use oarlock_types::size;
 use rustix::fs::{FallocateFlags, MemfdFlags};
@@ -15,11 +16,33 @@ pub(super) const PER_RANK: usize = 3;
 
 pub(super) struct Slot {
     pub(super) local_rank: u32,
-    pub(super) file: Arc<File>,
+    pub(super) memory: Arc<Memory>,
     pub(super) size: u64,
     /// Its rank is filling it.
     pub(super) is_lent: bool,
     pub(super) holds: Option<Content>,
+}
+
+pub(super) struct Memory {
+    pub(super) file: File,
+    /// Kept, since mapping it takes a fifth as long as writing it.
+    mapping: OnceLock<Mmap>,
+}
+
+impl Memory {
+    pub(super) fn new(file: File) -> Arc<Self> {
+        Arc::new(Self { file, mapping: OnceLock::new() })
+    }
+
+    /// For a slot that holds a part which is to be written.
+    pub(super) fn bytes(&self) -> io::Result<&[u8]> {
+        if let Some(mapping) = self.mapping.get() {
+            return Ok(mapping);
+        }
+        // SAFETY: no rank is lent this slot until the coordinator has heard how the write went.
+        let mapping = unsafe { MmapOptions::new().populate().map(&self.file) }?;
+        Ok(self.mapping.get_or_init(|| mapping))
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -3,16 +3,16 @@
 mod export;
 mod home;
 
-use std::io::{self, ErrorKind};
+use std::io::{self, BufRead, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use jiff::Timestamp;
 use oarlock_types::{Manifest, Part, Place, Snapshot};
 use serde::Serialize;
+use twox_hash::XxHash3_128;
 
 use self::home::Home;
-use crate::Hash;
 use crate::objects::{absent_is_none, side_by_side};
 
 const FORMAT: u32 = 1;
@@ -43,6 +43,16 @@ pub struct Fetched {
 
 fn name_of(index: u64) -> String {
     format!("checkpoint-{index:08}")
+}
+
+fn checksum(file: &fs_err::File) -> io::Result<String> {
+    let (mut reader, mut hasher) = (io::BufReader::with_capacity(1 << 20, file), XxHash3_128::new());
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        hasher.write(bytes);
+        let len = bytes.len();
+        reader.consume(len);
+    }
+    Ok(format!("{:032x}", hasher.finish_128()))
 }
 
 fn damaged<T>(problem: String) -> io::Result<T> {
@@ -131,12 +141,12 @@ impl Shelf {
         let (hash, written) = std::thread::scope(|scope| {
             let written = scope.spawn(|| self.home.below(&name_of(index)).write(&file, bytes));
             (
-                Hash::of_parts(&[bytes]),
+                XxHash3_128::oneshot(bytes),
                 written.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
             )
         });
         written?;
-        Ok(Part { rank, file, size: bytes.len() as u64, blake3: hash?.hash })
+        Ok(Part { rank, file, size: bytes.len() as u64, xxh128: format!("{hash:032x}") })
     }
 
     /// Makes written parts a checkpoint.
@@ -211,7 +221,7 @@ impl Shelf {
             size if size != part.size => {
                 damaged(format!("{} has {size} of its {} bytes", part.file, part.size))
             }
-            _ if Hash::of_file(&file)?.hash != part.blake3 => {
+            _ if checksum(&file)? != part.xxh128 => {
                 damaged(format!("{} does not match its checksum", part.file))
             }
             _ => Ok(fetched),
