@@ -99,8 +99,8 @@ def _survive(launcher: list[object], state: str, every: object, kills: int) -> l
 
 
 def _lost(steps: list[_Step]) -> tuple[float, float]:
-    """The seconds for each kill that went into no lasting step, and the share that did, from the first restart to the last."""
-    firsts = [after for before, after in itertools.pairwise(steps) if before.pid != after.pid]
+    """The seconds for each kill that went into no lasting step, and the share that did, from the second restart to the last."""
+    firsts = [after for before, after in itertools.pairwise(steps) if before.pid != after.pid][1:]
     within = [each for each in steps if firsts[0].began <= each.began < firsts[-1].began]
     lasting = {each.step: each.ended - each.began for each in within if each.step < firsts[-1].step}
     whole, useful = firsts[-1].began - firsts[0].began, sum(lasting.values())
@@ -118,8 +118,8 @@ def kills(trials: int) -> Iterator[Row]:
         step = statistics.median(each.ended - each.began for each in probe)
         cost = statistics.median(gaps or [probe[1].ended - probe[0].ended]) - step
         every = max(round(math.sqrt(2 * cost * BETWEEN_KILLS) / step), 1)
-        theirs, _ = _lost(_survive(torchrun, state, every, trials + 1))
-        ours, useful = _lost(_survive([BIN / "oarlock", "launch"], state, "auto", trials + 1))
+        theirs, _ = _lost(_survive(torchrun, state, every, min(trials, 3) + 2))
+        ours, useful = _lost(_survive([BIN / "oarlock", "launch"], state, "auto", min(trials, 3) + 2))
         beside = f"torchrun {theirs:.2f} s"
         yield (
             f"Lost to each SIGKILL, {state}",

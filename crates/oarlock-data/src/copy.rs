@@ -36,3 +36,20 @@ pub unsafe fn copy_all(moves: &[(usize, usize, usize)], threads: usize) {
         copy(0);
     });
 }
+
+/// Asks for huge pages for memory that is about to be filled, since a fault for each small one costs more than the copy.
+pub fn expect_writes(mut targets: Vec<(usize, usize)>) {
+    const HUGE: usize = 2 << 20;
+    const PAGE: usize = 4096;
+    targets.sort_unstable();
+    for run in targets.chunk_by(|(start, len), (next, _)| *next <= start + len + 2 * PAGE) {
+        let (start, end) = (
+            run[0].0.next_multiple_of(HUGE),
+            run.iter().map(|(at, len)| at + len).max().unwrap_or(0) / HUGE * HUGE,
+        );
+        if start < end {
+            // SAFETY: this advice changes no content, and is refused where nothing is mapped.
+            unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_HUGEPAGE) };
+        }
+    }
+}

@@ -4,5 +4,5 @@ mod copy;
 mod order;
 pub mod table;
 
-pub use copy::copy_all;
+pub use copy::{copy_all, expect_writes};
 pub use order::{Batches, Order};

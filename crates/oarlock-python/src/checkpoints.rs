@@ -24,6 +24,9 @@ pub(crate) fn copy_spans(
     if !buffer.is_c_contiguous() || (into_buffer && buffer.readonly()) || !spans.iter().all(fits) {
         return Err(PyValueError::new_err("the spans do not fit the buffer"));
     }
+    if !into_buffer {
+        oarlock_data::expect_writes(spans.iter().map(|&(address, _, len)| (address, len)).collect());
+    }
     let base = buffer.buf_ptr() as usize;
     let moves = spans.iter().map(|&(address, offset, len)| match into_buffer {
         true => (address, base + offset, len),

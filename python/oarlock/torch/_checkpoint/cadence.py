@@ -1,5 +1,6 @@
 """When the ranks compare notes, and when a snapshot is due. Each decides alike, from what all have measured."""
 
+import collections
 import math
 import time
 
@@ -14,8 +15,9 @@ _MOST_STEPS = 1000
 
 class Cadence:
     def __init__(self, is_automatic: bool, seconds_per_failure: float | None) -> None:
-        # This rank's last snapshot, in nanoseconds.
-        self.cost = 0
+        # What this rank's last snapshots took, and what the ranks last agreed that one takes, in nanoseconds.
+        self.costs = collections.deque([0], maxlen=3)
+        self.agreed_cost = 0
         self._is_automatic = is_automatic
         self._between_failures = int((seconds_per_failure or 0) * 1e9)
         self._stride = self._left = 1
@@ -27,20 +29,22 @@ class Cadence:
         self._left -= 1
         return self._left <= 0
 
-    def saved(self) -> None:
+    def saved(self, cost: int) -> None:
+        self.costs.append(cost)
         self._unsaved, self._met = 0, time.monotonic_ns()
 
     def meet(self, *signs: int) -> tuple[bool, list[int]]:
         """Returns whether a snapshot is due, and the highest of each sign over the ranks."""
-        began = time.monotonic_ns()
+        # A first snapshot, or one that met a busy machine, must not put the next ones off.
+        began, own_cost = time.monotonic_ns(), min(filter(None, self.costs), default=0)
         notes = _group.gather_integers(
-            -self._meeting_cost, began - self._met, self.cost, self._between_failures, *signs
+            -self._meeting_cost, began - self._met, own_cost, self._between_failures, *signs
         )
         self._met = time.monotonic_ns()
         self._meeting_cost = self._met - began
         # The rank that came last has waited for nobody.
         least_meeting, elapsed, cost, between_failures, *highest = map(max, zip(*notes, strict=True))
-        cost -= least_meeting
+        self.agreed_cost, cost = cost, cost - least_meeting
         interval = cost / _SHARE
         if between_failures:
             # Young's interval, at which saving and the steps that failures undo cost the least together.

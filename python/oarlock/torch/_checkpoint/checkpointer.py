@@ -77,7 +77,7 @@ class Checkpointer:
         self._keeper: Keeper = Agent(series) if engine else Alone(series)
         self._words = self._keeper.words
         self._cadence = Cadence(every == "auto", self._keeper.seconds_per_failure)
-        self._step = self._saved = self._snapshots = 0
+        self._step = self._saved = self._snapshots = self._cost = 0
         # The highest index in use, once that is known.
         self._index: int | None = None
         self._failures = self._words[Word.FAILURES]
@@ -109,7 +109,7 @@ class Checkpointer:
             self._step = checkpoint.step
             if not self._words[Word.BEGAN]:
                 self._words[Word.RESTORED_FROM] = 1 if is_from_memory else 2
-        self._begin()
+        self._begin(reader.about["cost"] if found else 0)
         return checkpoint
 
     def _survey(self) -> Survey:
@@ -117,9 +117,9 @@ class Checkpointer:
         self._index = max(self._index or 0, survey.highest)
         return survey
 
-    def _begin(self) -> None:
+    def _begin(self, cost: int = 0) -> None:
         self._may_step = True
-        self._cadence.saved()
+        self._cadence.saved(cost)
         if not self._words[Word.BEGAN]:
             self._words[Word.FIRST_STEP] = self._words[Word.LAST_STEP] = self._step
             self._words[Word.BEGAN] = self._words[Word.ENDED] = time.time_ns()
@@ -233,9 +233,10 @@ class Checkpointer:
         if is_together:
             atexit.unregister(self._exit)
         about: Json = {"index": self._index, "step": self._step, "world_size": self._state.ranks}
+        about["cost"] = self._cadence.agreed_cost
         compares = is_together and self._snapshots.bit_count() == 1
         length = self._state.capture(about, {} if due.metadata is None else due.metadata, compares, memory)
-        self._cadence.cost = (took := time.monotonic_ns() - began) - one_off
+        self._cost = (took := time.monotonic_ns() - began) - one_off - self._state.one_off
         self._words[Word.SAVING] += took
         return about | {"keep": self._keep, "urgency": due.urgency}, length
 
@@ -244,7 +245,6 @@ class Checkpointer:
             began, (snapshot, length), self._withheld = time.monotonic_ns(), self._withheld, None
             self._keeper.captured(snapshot, length)
             self._saved = snapshot["index"]
-            self._cadence.cost += (took := time.monotonic_ns() - began)
+            self._cadence.saved(self._cost + (took := time.monotonic_ns() - began))
             self._words[Word.SAVING] += took
             self._words[Word.SNAPSHOTS] += 1
-            self._cadence.saved()

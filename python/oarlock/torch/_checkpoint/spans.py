@@ -28,7 +28,7 @@ def is_distributed(tensor: object) -> bool:
 
 
 def of(tensor: Any, name: str) -> Span:
-    if type(tensor) in _PLAIN and not hasattr(tensor, "ds_tensor"):
+    if type(tensor) in _PLAIN and "ds_tensor" not in vars(tensor):
         return Span(tensor, tensor.shape, None)
     if hasattr(tensor, "ds_tensor"):
         # ZeRO 3 pads the last ranks' parts.

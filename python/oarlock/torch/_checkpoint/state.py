@@ -1,5 +1,6 @@
 """The objects' state as a whole: into a snapshot, and out of a checkpoint."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ class State:
         self._rank, self.ranks = _group.rank(), _group.world_size()
         self._models = [name for name, each in self.objects.items() if isinstance(each, objects.Model)]
         self._layout: tuple[object, Layout] | None = None
+        # The nanoseconds of the last capture that later ones will not need.
+        self.one_off = 0
         # The objects that were found to differ among the ranks after all.
         self._unlike: set[str] = set()
 
@@ -56,8 +59,11 @@ class State:
             shared,
             [(name, local.dtype, shape, first) for name, (local, shape, first) in held.items()],
         )
+        self.one_off = 0
         if self._layout is None or self._layout[0] != signature:
+            began, is_first = time.monotonic_ns(), self._layout is None
             self._layout = signature, Layout(held, shared, self._rank, self.ranks)
+            self.one_off = (time.monotonic_ns() - began) * is_first
         layout = self._layout[1]
         header = layout.header(about=about, models=self._models, tree=nodes)
         layout.fill(memory(len(header) + layout.size), header, held)
