@@ -1,29 +1,14 @@
-"""Fashion-MNIST, which is by Zalando Research, under the MIT licence."""
-
-import urllib.request
-from pathlib import Path
+"""Fashion-MNIST for PyTorch."""
 
 import oarlock as ol
 import torch
+from fashion_files import columns
 from oarlock.torch import Loader, all_reduce
 from torch import nn
 
-SOURCE = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
-FILES = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-
-
-def download(data: Path) -> None:
-    for name in FILES:
-        if not (data / name).exists():
-            print(f"downloading {SOURCE}/{name}")
-            data.mkdir(parents=True, exist_ok=True)
-            # Under another name first, so that half a file is never taken for the whole.
-            Path(urllib.request.urlretrieve(f"{SOURCE}/{name}", data / f"{name}.part")[0]).rename(data / name)
-
 
 def table(data: ol.Dir, part: str) -> ol.Table:
-    """The images and labels of "train" or "t10k"."""
-    return ol.Table(data, [f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte"])
+    return ol.Table(data, columns(part))
 
 
 def scaled(batch: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:

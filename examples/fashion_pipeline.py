@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import oarlock as ol
 import torch
-from fashion_mnist import accuracy, download, network, scaled, table
+from fashion_files import download
+from fashion_mnist import accuracy, network, scaled, table
 from oarlock.torch import Loader, prepare, seed
 from torch import nn
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import oarlock as ol
 import torch
 import torchvision
-from fashion_mnist import accuracy, download, table
+from fashion_files import download
+from fashion_mnist import accuracy, table
 from huggingface_hub import hf_hub_download
 from oarlock.torch import Loader, device, distribute, seed
 from safetensors.torch import load_file

@@ -16,7 +16,8 @@ from typing import Literal, NamedTuple
 
 import oarlock as ol
 import torch
-from fashion_mnist import accuracy, download, network, scaled, table
+from fashion_files import download
+from fashion_mnist import accuracy, network, scaled, table
 from oarlock.torch import Loader, all_reduce, device, prepare, seed
 from torch import nn
 

@@ -1,6 +1,7 @@
 """The examples, on their real data."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -20,7 +21,8 @@ def test_the_demo_survives_its_kill(project):
 def copy(project, example):
     if not FASHION.exists():
         pytest.skip("needs Debian's dataset-fashion-mnist")
-    shutil.copy(EXAMPLES / "fashion_mnist.py", project.dir)
+    for name in "fashion_files.py", "fashion_mnist.py":
+        shutil.copy(EXAMPLES / name, project.dir)
     return Path(shutil.copy(EXAMPLES / example, project.dir / "flow.py"))
 
 
@@ -76,3 +78,17 @@ def test_finetuning_follows_its_job_and_deletes_it(project):
     run = project.result("main", "--data", FASHION, "--samples", 768, "--epochs", 2)
     assert run["result"]["accuracy"] > 0.5
     assert "epoch 1: mean evaluation loss" in run["result"]["log"]
+
+
+def test_keras_trains_on_a_chief_and_a_worker(project):
+    copy(project, "keras_fashion.py")
+    args = "main", "--data", FASHION, "--hp.steps=50"
+    assert project.result(*args)["result"]["accuracy"] > 0.6
+    # The loss is summed over the workers, so two that trained apart would each print their own.
+    losses = [
+        re.findall(r" loss: (\S+)", project.oarlock("logs", "last", "--rank", rank).out) for rank in (0, 1)
+    ]
+    assert (len(losses[0]), losses[0]) == (2, losses[1])
+    assert project.result(*args)["jobs"][0]["cached"]
+    project.oarlock("get", "last", "out")
+    assert (project.dir / "out/model/saved_model.pb").exists()

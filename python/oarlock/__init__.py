@@ -6,8 +6,8 @@ if TYPE_CHECKING:
     from oarlock._context import Context, context
     from oarlock._errors import Cancelled, Fatal, IgnoreOutputs, OarlockError, TaskFailed
     from oarlock._files import Dir, File
+    from oarlock._gangs import Jax, Resources, TensorFlow, Torch
     from oarlock._job import Job
-    from oarlock._options import Resources, Torch
     from oarlock._table import Table
     from oarlock._task import Task, Workflow, task, workflow
 else:
@@ -16,7 +16,7 @@ else:
         "_errors": ("Cancelled", "Fatal", "IgnoreOutputs", "OarlockError", "TaskFailed"),
         "_files": ("Dir", "File"),
         "_job": ("Job",),
-        "_options": ("Resources", "Torch"),
+        "_gangs": ("Jax", "Resources", "TensorFlow", "Torch"),
         "_table": ("Table",),
         "_task": ("Task", "Workflow", "task", "workflow"),
     }
@@ -39,12 +39,14 @@ __all__ = [
     "Fatal",
     "File",
     "IgnoreOutputs",
+    "Jax",
     "Job",
     "OarlockError",
     "Resources",
     "Table",
     "Task",
     "TaskFailed",
+    "TensorFlow",
     "Torch",
     "Workflow",
     "context",

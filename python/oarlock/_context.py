@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -21,6 +21,13 @@ class Context:
     run_id: str
     job_id: str
     workdir: Path
+    _statedir: str = field(repr=False)
+
+    @property
+    def statedir(self) -> Path:
+        """A directory that all ranks share, and that lasts through the job's attempts and resumes."""
+        os.makedirs(self._statedir, exist_ok=True)
+        return Path(self._statedir)
 
     @property
     def is_main(self) -> bool:
@@ -46,10 +53,11 @@ def context() -> Context:
         attempt=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
         run_id="",
         job_id="",
-        workdir=Path(_own_workdir().name),
+        workdir=Path(_own("work").name),
+        _statedir=_own("state").name,
     )
 
 
 @functools.cache
-def _own_workdir() -> "tempfile.TemporaryDirectory[str]":
+def _own(_purpose: str) -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="oarlock-")

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use oarlock_types::{Assignment, Event, NodeStart, Report, Signal};
+use oarlock_types::{Assignment, Event, FailureKind, Fault, NodeStart, Report, Signal};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -36,7 +36,9 @@ impl Attempt {
             tokio::select! {
                 () = run(&node, &assignment, &stopping) => {}
                 () = node.watch.keep(&node) => {}
+                () = node.state.keep_sending() => {}
             }
+            node.state.after_attempt().await;
             seen.set(node.keeper.end_attempt().map(|training| Event::Trained { attempt, training }));
             node.reports.send(&Report::Idle);
         });
@@ -62,6 +64,13 @@ impl Attempt {
 }
 
 async fn run(node: &Rc<Node>, assignment: &Assignment, stopping: &watch::Receiver<Option<Stop>>) {
+    if let Err(error) = node.state.before_attempt(assignment).await {
+        let fault = Fault::new(
+            FailureKind::Startup,
+            format!("could not get the job's state from the store: {error}"),
+        );
+        return node.reports.send(&Report::Faulted { rank: assignment.first_rank, fault });
+    }
     let local_ranks = 0..node.spec.job.ranks_per_node;
     let next = Assignment {
         attempt: assignment.attempt + 1,

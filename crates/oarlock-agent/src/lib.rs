@@ -12,6 +12,7 @@ mod products;
 mod rank;
 mod records;
 mod requests;
+mod state;
 mod warm;
 mod watch;
 

@@ -14,6 +14,7 @@ use crate::meeting::{self, Adrift, Found, Meeting};
 use crate::output::Output;
 use crate::rank::{Node, Variables};
 use crate::requests::Request;
+use crate::state::StateDir;
 use crate::warm::Pool;
 use crate::{Agent, desk};
 
@@ -61,6 +62,10 @@ impl Agent {
             entry = self.begin_script(spec, store.as_ref(), &meeting).await;
         }
         entry.run.iter().for_each(|run| output.store_in(LogWriter::new(run, &entry.id)));
+        let state = Rc::new(StateDir::new(spec, entry.run.as_ref(), &entry.id, self.notices.clone()));
+        if spec.job.policy.first_attempt > 0 {
+            state.inherit().await?;
+        }
         let (run, port) = (meeting.welcome.run.clone(), meeting.seat.port);
         self.notices.send(Notice::Joined { run, port, recorded: entry.run.is_some() });
 
@@ -80,6 +85,7 @@ impl Agent {
                     route,
                     seat.port,
                     output.log_dir(),
+                    state.path.clone(),
                 ),
                 lifelines: self.lifelines.clone(),
                 store: store.clone(),
@@ -91,6 +97,7 @@ impl Agent {
                     self.notices.clone(),
                 ),
                 watch: Default::default(),
+                state: state.clone(),
                 reports,
                 notices: self.notices.clone(),
             });
@@ -128,6 +135,7 @@ impl Agent {
                 Err(outcome) => break (outcome, None),
             };
         };
+        state.close().await;
         let Some((host, node)) = host else {
             self.record(&entry, Event::Ended { outcome });
             return Ok(());
@@ -142,7 +150,7 @@ impl Agent {
         };
         if let Some(call) = spec.job.call() {
             let mut products = host.products.take();
-            products.is_unlike_its_key |= node.keeper.is_foreign();
+            products.is_unlike_its_key |= node.keeper.is_foreign() || state.is_inherited.get();
             self.record(&entry, products.settle(&spec.job, call, &outcome, store, &self.notices).await);
         }
         self.record(&entry, Event::Ended { outcome });

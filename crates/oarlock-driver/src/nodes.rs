@@ -4,7 +4,7 @@ use std::io;
 
 use oarlock_os::gpus;
 use oarlock_store::Store;
-use oarlock_types::{JobSpec, MAX_LOCAL_RANKS, NodeSpec, Rendezvous, counted, duration, variables};
+use oarlock_types::{Gang, JobSpec, MAX_LOCAL_RANKS, NodeSpec, Rendezvous, counted, duration, variables};
 
 use crate::Error;
 use crate::agents::Agents;
@@ -41,12 +41,12 @@ impl Plan {
                 "cannot run {ranks} ranks on one machine; it takes 1 to {MAX_LOCAL_RANKS}"
             )));
         }
-        if spec.torch.is_none() {
+        if spec.gang.is_none() {
             return Ok(Vec::new());
         }
         let visible = spec.variable(gpus::VISIBLE);
         let mut devices = gpus::granted(visible.as_deref());
-        if (1..ranks).contains(&(devices.len() as u64)) {
+        if !matches!(spec.gang, Some(Gang::TensorFlow(_))) && (1..ranks).contains(&(devices.len() as u64)) {
             if let Some(visible) = visible.filter(|_| !job.share_gpus) {
                 let granted = counted(devices.len() as u64, "GPU");
                 let remedy = match job.nodes {
@@ -110,7 +110,12 @@ impl Plan {
             node.rendezvous = Rendezvous { port, coordinates: Some(false), ..node.rendezvous };
         }
         node.name = self.name(index);
-        if node.nodes_here > 1 && !self.devices.is_empty() {
+        if let Some(gang @ Gang::TensorFlow(_)) = node.job.gang.as_ref().filter(|_| !self.devices.is_empty())
+        {
+            let count = |node_rank| gang.role(node_rank).map_or(0, |(role, _)| role.gpus);
+            let own = self.devices.iter().cycle().skip((0..index).map(count).sum()).take(count(index));
+            node.devices = Some(own.cloned().collect::<Vec<_>>().join(","));
+        } else if node.nodes_here > 1 && !self.devices.is_empty() {
             let each = self.devices.len() / node.nodes_here as usize;
             node.devices = self.devices.chunks(each).nth(index as usize).map(|own| own.join(","));
         }

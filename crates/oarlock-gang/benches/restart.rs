@@ -16,6 +16,7 @@ fn restart(nodes: u32) -> io::Result<Duration> {
         let join = Join {
             name: format!("n{node}"),
             ranks: RANKS,
+            endpoint: None,
             node_rank: Some(node),
             min_nodes: nodes,
             max_nodes: nodes,

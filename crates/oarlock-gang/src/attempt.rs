@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use oarlock_types::{
-    Assignment, Event, Failure, FailureKind, Join, Order, Pace, Policy, Report, Sighting, Signal,
+    Assignment, Duty, Event, Failure, FailureKind, Join, Order, Pace, Policy, Report, Sighting, Signal,
     StoreAddress, duration,
 };
 
@@ -42,6 +42,8 @@ pub(crate) struct Attempt {
     time_limit: Option<(Duration, Duration)>,
     settle_by: Option<Duration>,
     stop_by: Option<Duration>,
+    /// Once it has succeeded: until when its evaluator may go on.
+    afterwork_until: Option<Duration>,
 }
 
 impl Attempt {
@@ -57,6 +59,7 @@ impl Attempt {
         let count = nodes.len() as u32;
         out.push(Command::Publish(Event::AttemptStarted { attempt: number, world_size, nodes: count }));
         let mut members = BTreeMap::new();
+        let peers: Vec<_> = nodes.iter().filter_map(|(_, join)| join.endpoint.clone()).collect();
         let mut first_rank = 0;
         for (node_rank, (id, join)) in (0..).zip(nodes) {
             let store = StoreAddress::default();
@@ -67,6 +70,7 @@ impl Attempt {
                 nodes: count,
                 first_rank,
                 world_size,
+                peers: peers.clone(),
                 term: 0,
                 store,
             };
@@ -77,7 +81,7 @@ impl Attempt {
         }
         Self {
             number,
-            evidence: Evidence::new(world_size),
+            evidence: Evidence::new(world_size, &policy.duties),
             gang: Nodes::new(members.keys().copied().collect()),
             busy: members.keys().copied().collect(),
             vigil: Vigil::default(),
@@ -92,6 +96,7 @@ impl Attempt {
             time_limit: policy.timeout.map(|limit| (now + limit, limit)),
             settle_by: None,
             stop_by: None,
+            afterwork_until: None,
         }
     }
 
@@ -111,7 +116,7 @@ impl Attempt {
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let of_running = [self.settle_by, self.time_limit.map(|(at, _)| at)].into_iter().flatten().min();
         let due = [self.vigil.deadline().or(of_running), self.winding_up.map(|(at, _)| at)];
-        self.stop_by.or(due.into_iter().flatten().min())
+        self.stop_by.or(self.afterwork_until).or(due.into_iter().flatten().min())
     }
 
     pub(crate) fn hear(&mut self, node: NodeId, report: Report, now: Duration, out: &mut Vec<Command>) {
@@ -127,11 +132,19 @@ impl Attempt {
                 );
             }
             Report::Faulted { rank, fault } if member.ranks.contains(&rank) => {
+                if self.afterwork_until.is_some() && self.evidence.duty(rank) != Duty::Serve {
+                    let text = format!(
+                        "the job has succeeded, but rank {rank} then {}\n{}",
+                        fault.summary, fault.detail
+                    );
+                    out.push(Command::Send(NodeId::HOST, Order::Say(text.trim_end().into())));
+                }
                 self.evidence.faulted(rank, fault)
             }
             Report::Finished { rank, has_result } if member.ranks.contains(&rank) => {
                 self.evidence.finished(rank, has_result);
             }
+            Report::Serving { rank } if member.ranks.contains(&rank) => self.evidence.serves(rank),
             Report::Checkpointing => self.has_checkpointer = true,
             Report::Parked => self.parked += 1,
             Report::Paced(pace) => self.vigil.paced(node, pace),
@@ -166,6 +179,10 @@ impl Attempt {
         if let Some(stop_by) = self.stop_by {
             return if now >= stop_by { std::mem::take(&mut self.busy) } else { BTreeSet::new() };
         }
+        if self.afterwork_until.is_some() || (self.evidence.all_finished() && !self.evidence.has_cause()) {
+            self.round_off(now, out);
+            return BTreeSet::new();
+        }
         let timed_out = self.time_limit.filter(|(at, _)| now >= *at);
         let mut has_settled = false;
         if self.evidence.has_symptoms() {
@@ -192,6 +209,28 @@ impl Attempt {
             _ => {}
         }
         BTreeSet::new()
+    }
+
+    /// All ranks that must finish have. Servers are stopped, and an evaluator is given its time.
+    fn round_off(&mut self, now: Duration, out: &mut Vec<Command>) {
+        let (afterwork, is_first) = (self.evidence.afterwork(), self.afterwork_until.is_none());
+        let until = *self.afterwork_until.get_or_insert(now + afterwork.unwrap_or_default());
+        if let Some(time) = afterwork.filter(|_| now >= until) {
+            let text =
+                format!("the evaluator is stopped, {} after the workers finished", duration::brief(time));
+            out.push(Command::Send(NodeId::HOST, Order::Say(text)));
+        }
+        if afterwork.is_none() || now >= until {
+            self.stop(Signal::TERM, now, out);
+        } else if is_first {
+            let servers = self
+                .busy
+                .iter()
+                .filter(|node| self.evidence.duty(self.members[node].ranks.start) == Duty::Serve);
+            out.extend(
+                servers.map(|node| Command::Send(*node, Order::Stop { signal: Signal::TERM, spare: None })),
+            );
+        }
     }
 
     fn judge(
@@ -262,6 +301,9 @@ impl Attempt {
     }
 
     pub(crate) fn verdict(&self) -> Option<Failure> {
+        if self.afterwork_until.is_some() {
+            return None;
+        }
         // What takes the machine may take a rank or its workers first.
         let preemption =
             self.preemption.clone().filter(|_| !self.evidence.all_finished() && !self.evidence.is_fatal());

@@ -1,9 +1,10 @@
 //! Finds the cause of a failed attempt. It goes by what each rank reported and in which order the
 //! reports arrived, never by the nodes' clocks.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use oarlock_types::{Failure, FailureKind, Fault, Sighting, duration};
+use oarlock_types::{Duty, Failure, FailureKind, Fault, Sighting, duration};
 
 use crate::hang;
 
@@ -29,16 +30,21 @@ enum Cause {
 pub(crate) struct Evidence {
     fates: Vec<Fate>,
     running: u32,
+    /// Those that need not finish, and how many of the others have not.
+    helpers: BTreeMap<u32, Duty>,
+    owed: u32,
     cause: Option<Cause>,
     first_finished: Option<u32>,
     first_to_lose_peer: Option<u32>,
 }
 
 impl Evidence {
-    pub(crate) fn new(world_size: u32) -> Self {
+    pub(crate) fn new(world_size: u32, duties: &[(u32, Duty)]) -> Self {
         Self {
             fates: vec![Fate::Running; world_size as usize],
             running: world_size,
+            helpers: duties.iter().copied().collect(),
+            owed: world_size - duties.len() as u32,
             cause: None,
             first_finished: None,
             first_to_lose_peer: None,
@@ -57,9 +63,31 @@ impl Evidence {
     }
 
     pub(crate) fn finished(&mut self, rank: u32, has_result: bool) {
-        if self.settle(rank, Fate::Finished { has_result }) && self.cause.is_none() {
-            self.first_finished.get_or_insert(rank);
+        if self.settle(rank, Fate::Finished { has_result }) && !self.helpers.contains_key(&rank) {
+            self.owed -= 1;
+            if self.cause.is_none() {
+                self.first_finished.get_or_insert(rank);
+            }
         }
+    }
+
+    pub(crate) fn serves(&mut self, rank: u32) {
+        if self.is_running(rank) && !self.helpers.contains_key(&rank) {
+            self.helpers.insert(rank, Duty::Serve);
+            self.owed -= 1;
+        }
+    }
+
+    pub(crate) fn duty(&self, rank: u32) -> Duty {
+        self.helpers.get(&rank).copied().unwrap_or_default()
+    }
+
+    /// The longest time that a rank which is still running may take after the others.
+    pub(crate) fn afterwork(&self) -> Option<Duration> {
+        let time = |(rank, duty): (&u32, &Duty)| {
+            if let Duty::Follow(time) = duty { self.is_running(*rank).then_some(*time) } else { None }
+        };
+        self.helpers.iter().filter_map(time).max()
     }
 
     pub(crate) fn faulted(&mut self, rank: u32, fault: Fault) {
@@ -126,8 +154,9 @@ impl Evidence {
         (0..).zip(&self.fates)
     }
 
+    /// All that must.
     pub(crate) fn all_finished(&self) -> bool {
-        self.fates.iter().all(|fate| matches!(fate, Fate::Finished { .. }))
+        self.owed == 0
     }
 
     pub(crate) fn result_rank(&self) -> Option<u32> {

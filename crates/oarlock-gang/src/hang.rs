@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use oarlock_types::{RankSet, Responsiveness, Sighting};
 
 /// Frames in these, nearest the top, wait for peers.
-const WAITING_IN: [&str; 6] = [
+const WAITING_IN: [&str; 9] = [
+    "/tensorflow/python/",
+    "/jax/_src/",
+    "/oarlock/tensorflow.py",
     "/torch/distributed/",
     "/torch/autograd/",
     "/torch/nn/parallel/",

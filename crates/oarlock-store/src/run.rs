@@ -9,7 +9,7 @@ use oarlock_types::{Event, ProcessId, RunId, split_job_id};
 use crate::blobs::VIEWS;
 use crate::blobs::pins::PINS;
 use crate::objects::{Growing, Objects};
-use crate::{Journal, Result, RunReader, RunSummary, RunView, Shelf, Store};
+use crate::{Journal, Result, RunReader, RunSummary, RunView, Shelf, State, Store};
 
 pub(crate) const RUNS: &str = "runs";
 pub(crate) const JOURNALS: &str = "journals";
@@ -18,6 +18,7 @@ pub(crate) const LOGS: &str = "logs";
 const CLAIMS: &str = "claims";
 const CANCELLED: &str = "cancelled";
 const CHECKPOINTS: &str = "checkpoints";
+const STATE: &str = "state";
 const STACKS: &str = "stacks";
 const SUMMARY: &str = "summary.json";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.6f";
@@ -117,9 +118,20 @@ impl Run {
         ))
     }
 
-    /// Those that have no `path` of their own.
+    /// `machine` tells apart those that write to it.
+    pub fn state(&self, job: &str, machine: &str) -> State {
+        let key = self.key(&format!("{CHECKPOINTS}/{}/{STATE}", split_job_id(job).1));
+        State::new(
+            self.store.location.local.join(&key),
+            self.store.bucket.as_ref().map(|bucket| bucket.below(&key)),
+            machine,
+        )
+    }
+
+    /// Those that have no `path` of their own, and its state directory.
     pub fn drop_checkpoints(&self, job: &str) -> io::Result<()> {
-        self.objects().delete_below(&self.key(&format!("{CHECKPOINTS}/{}", split_job_id(job).1)))
+        let key = self.key(&format!("{CHECKPOINTS}/{}", split_job_id(job).1));
+        self.store.blobs.directory.delete_below(&key).and_then(|()| self.objects().delete_below(&key))
     }
 
     fn stacks_key(&self, job: &str, kind: &str) -> String {
@@ -189,6 +201,7 @@ impl Run {
     /// Its blobs go with the next `gc`.
     pub fn remove(&self) -> io::Result<()> {
         self.objects().delete_below(&self.prefix)?;
+        self.store.blobs.directory.delete_below(&self.prefix)?;
         self.objects().delete_below(&format!("{PINS}/{}", self.id.id))?;
         self.store.forget_locally(&self.id.id)
     }

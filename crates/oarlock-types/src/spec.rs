@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, FailureKind, Holding, Location, Parts, RunId, Signal, Stream, Value};
+use crate::{
+    Duty, Failure, FailureKind, Gang, Holding, Location, Parts, RunId, Signal, Stream, TorchSpec, Value,
+};
 
 pub const MAX_NODES: u32 = 16_384;
 /// The most ranks that one machine runs, over all its nodes.
@@ -17,8 +19,8 @@ pub const MAX_LOCAL_RANKS: u32 = 1024;
 pub struct JobSpec {
     pub name: String,
     pub program: Program,
-    /// Present when ranks get torchrun's variables.
-    pub torch: Option<TorchSpec>,
+    /// `None` is one plain process.
+    pub gang: Option<Gang>,
     pub ranks_per_node: u32,
     pub policy: Policy,
     pub env: BTreeMap<String, String>,
@@ -30,6 +32,10 @@ pub struct JobSpec {
 impl JobSpec {
     pub fn call(&self) -> Option<&Call> {
         if let Program::Task(call) = &self.program { Some(call) } else { None }
+    }
+
+    pub fn torch(&self) -> Option<&TorchSpec> {
+        if let Some(Gang::Torch(torch)) = &self.gang { Some(torch) } else { None }
     }
 
     /// A variable as ranks inherit it.
@@ -44,6 +50,8 @@ pub struct Policy {
     pub min_nodes: u32,
     pub max_nodes: u32,
     pub retries: u32,
+    /// Of the ranks that need not finish.
+    pub duties: Vec<(u32, Duty)>,
     /// Above 0 when a resumed run takes a job up again.
     pub first_attempt: u32,
     /// For each attempt.
@@ -105,6 +113,7 @@ impl Policy {
             min_nodes: nodes,
             max_nodes: nodes,
             retries: 0,
+            duties: Vec::new(),
             first_attempt: 0,
             timeout: None,
             stall_timeout: None,
@@ -168,22 +177,6 @@ pub struct Setting {
     /// Changes when a library is installed on `path`.
     #[serde(default)]
     pub libraries: String,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TorchSpec {
-    pub role: String,
-    /// `TORCHELASTIC_RUN_ID`, when it is not the run's own id.
-    pub rendezvous_id: Option<String>,
-    pub virtual_local_rank: bool,
-    /// Ranks get `horovodrun`'s variables too.
-    pub horovod: bool,
-}
-
-impl Default for TorchSpec {
-    fn default() -> Self {
-        Self { role: "default".into(), rendezvous_id: None, virtual_local_rank: false, horovod: false }
-    }
 }
 
 /// Where ranks' output goes, besides the store.

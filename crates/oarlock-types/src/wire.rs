@@ -22,6 +22,8 @@ pub struct Join {
     pub node_rank: Option<u32>,
     pub min_nodes: u32,
     pub max_nodes: u32,
+    /// Where its ranks will listen, if their framework needs all to know.
+    pub endpoint: Option<String>,
 }
 
 /// From a node to the coordinator, about the attempt that the node was last told to start.
@@ -35,6 +37,10 @@ pub enum Report {
     Finished {
         rank: u32,
         has_result: bool,
+    },
+    /// The rank will never finish, and serves the others until they have.
+    Serving {
+        rank: u32,
     },
     /// Its blobs are in the store. The coordinator's shell keeps it until the job ends.
     Produced {
@@ -162,6 +168,8 @@ pub struct Assignment {
     pub nodes: u32,
     pub first_rank: u32,
     pub world_size: u32,
+    /// The nodes' endpoints, in order.
+    pub peers: Vec<String>,
     /// These two are filled in by the coordinator's shell, which owns the sockets and the claims.
     pub term: u32,
     pub store: StoreAddress,

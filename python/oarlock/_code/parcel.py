@@ -19,6 +19,7 @@ from oarlock._code import constants
 from oarlock._code.reach import Reached
 from oarlock._code.scan import Use, scan
 from oarlock._code.snapshot import Snapshot
+from oarlock._gangs import Jax
 from oarlock._rank.program import CodeHeader
 from oarlock._task import Task
 from oarlock._values import pickling
@@ -140,6 +141,7 @@ class Project:
             for name, module in sys.modules.copy().items()
             if name in pickler.modules and getattr(module, "__spec__", None)
         ]
+        loaded[:0] = ["jax"] * isinstance(task._options.gang, Jax)
         header = CodeHeader(
             argv=sys.argv,
             main_file=getattr(sys.modules["__main__"], "__file__", None),

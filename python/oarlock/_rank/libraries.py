@@ -11,9 +11,9 @@ from typing import Literal
 # Libraries whose import may be shared by forking. `preload` still checks each import as it happens.
 SHAREABLE = frozenset(
     """
-    PIL accelerate datasets diffusers einops huggingface_hub lightning lightning_fabric matplotlib
+    PIL accelerate datasets diffusers einops huggingface_hub jax keras lightning lightning_fabric matplotlib
     networkx numpy omegaconf pandas peft pyarrow pydantic pytorch_lightning safetensors scipy sklearn
-    sympy timm tokenizers torch torchaudio torchmetrics torchvision tqdm transformers yaml
+    sympy tensorflow tf_keras timm tokenizers torch torchaudio torchmetrics torchvision tqdm transformers yaml
     """.split()  # noqa: SIM905
 )
 

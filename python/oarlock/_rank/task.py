@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from oarlock import _client, _inputs, _native, _scope
 from oarlock._code import constants, parcel
 from oarlock._errors import Fatal, IgnoreOutputs, OarlockError
-from oarlock._rank import interpreter
+from oarlock._rank import frameworks, interpreter
 from oarlock._rank.program import read_header
 from oarlock._rank.sources import Sources
 from oarlock._task import Task
@@ -74,6 +74,7 @@ class _Rank:
         return task, hints, values
 
     def call(self) -> None:
+        frameworks.join(self.place)
         task, hints, values = self._load()
         storage, results = self.scope.storage, self.brief["results"]
         try:
@@ -101,7 +102,8 @@ class _Rank:
 
     def _result_may_count(self) -> bool:
         """Once rank 0 has a result, no other will be asked for."""
-        if self.place["world_size"] == 1:
+        # Reading a distributed variable of TensorFlow's takes all workers.
+        if self.place["world_size"] == 1 or self.place["engine"]["framework"] == "tensorflow":
             return True
         mark = f"{os.path.dirname(self.brief['code'])}/{self.place['job_id']}.{self.place['attempt']}"
         if self.place["rank"] == 0:
@@ -182,15 +184,8 @@ def main() -> None:
     rank.note_uses()
     channel.send("produced", **rank.product)
     channel.send("returned", has_result=rank.product["value"] is not None)
-    _leave_process_group()
+    frameworks.leave()
     _exit(rank.sources)
-
-
-def _leave_process_group() -> None:
-    """A group that is still open can abort the process while Python shuts down."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        distributed.destroy_process_group()
 
 
 def _exit(sources: Sources) -> NoReturn:

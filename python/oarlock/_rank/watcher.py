@@ -27,7 +27,6 @@ class _Watcher:
     def __init__(self, dump: int, place: dict[str, Any]) -> None:
         self._dump = dump
         self._main = _thread.get_ident()
-        self._clock = time.pthread_getcpuclockid(self._main)
         self._times, self._line = (0.0, 0.0), 0
         # A thread that is inside PyTorch while Python shuts down aborts the process.
         self._in_torch = _thread.allocate_lock()
@@ -70,9 +69,9 @@ class _Watcher:
         return counts
 
     def _is_computing(self) -> bool:
-        """The main thread has used the CPU, and is in another call or on another line."""
+        """The process has used the CPU, and its main thread is in another call or on another line."""
         (used_before, before), line = self._times, self._line
-        used, now = self._times = time.clock_gettime(self._clock), time.monotonic()
+        used, now = self._times = time.process_time(), time.monotonic()
         if not (frame := sys._current_frames().get(self._main)):
             return False
         self._line, has_moved = frame.f_lineno, frame.f_trace is not _seen or frame.f_lineno != line

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.utils import data
 
+from oarlock._gangs import Torch
 from oarlock._job import Job
-from oarlock._options import TaskOptions, Torch
+from oarlock._options import TaskOptions
 from oarlock._task import task
 from oarlock.torch import _group
 from oarlock.torch._loader import Loader

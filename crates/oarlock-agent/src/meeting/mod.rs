@@ -126,7 +126,7 @@ async fn found(
     store: Option<Store>,
     notices: Notices,
 ) -> Result<Meeting, Error> {
-    let expects_anyone = spec.job.torch.is_some() || spec.job.policy.max_nodes > 1;
+    let expects_anyone = spec.job.torch().is_some() || spec.job.policy.max_nodes > 1;
     let doors = if expects_anyone { network::listen(&spec.rendezvous).await? } else { Default::default() };
     let run = spec.job.call().map_or(&spec.run, |call| &call.run).clone();
     let seat = Seat { host: spec.rendezvous.host.clone(), port: doors.1 };
@@ -214,9 +214,13 @@ impl Greeted {
     }
 
     async fn join(self, spec: &NodeSpec) -> Meeting {
-        let (policy, route) =
+        let (policy, mut route) =
             (&spec.job.policy, Route::new(self.seat.host.clone(), self.own_ip, spec.rendezvous.public).await);
+        let needs_port =
+            spec.job.gang.as_ref().is_some_and(|gang| gang.needs_port(spec.node_rank.unwrap_or_default()));
+        let endpoint = needs_port.then(|| route.reserve_endpoint()).and_then(Result::ok);
         self.sender.send(&Join {
+            endpoint,
             name: spec.name.clone(),
             ranks: spec.job.ranks_per_node,
             node_rank: spec.node_rank,

@@ -113,6 +113,8 @@ pub(crate) struct Route {
     pub(crate) own_ip: Option<IpAddr>,
     /// Gloo offers its peers the address of this machine's name, which must then lead here from outside.
     name_works: bool,
+    /// Bound and not listening, so that a rank can listen there and nobody else is given the port.
+    reserved: Option<TcpSocket>,
 }
 
 impl Route {
@@ -120,7 +122,18 @@ impl Route {
         let leads_here =
             |ips: Vec<IpAddr>| ips.into_iter().find(|ip| is_ours(*ip)).is_some_and(|ip| !ip.is_loopback());
         let name_works = !public || leads_here(resolve_own(&oarlock_os::hostname()).await);
-        Self { master_addr, own_ip, name_works }
+        Self { master_addr, own_ip, name_works, reserved: None }
+    }
+
+    pub(super) fn reserve_endpoint(&mut self) -> io::Result<String> {
+        let socket = self.reserved.insert(TcpSocket::new_v4()?);
+        socket.set_reuseaddr(true)?;
+        socket.bind((Ipv4Addr::UNSPECIFIED, 0).into())?;
+        let port = socket.local_addr()?.port();
+        Ok(match self.own_ip.filter(|ip| !ip.is_loopback()) {
+            Some(ip) => SocketAddr::new(ip, port).to_string(),
+            None => format!("{}:{port}", self.master_addr),
+        })
     }
 
     /// The interface that Gloo must be told to use, if it would otherwise pick one that peers cannot reach.

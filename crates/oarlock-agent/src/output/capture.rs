@@ -110,7 +110,7 @@ impl Route {
             && output.local_ranks.as_ref().is_none_or(|ranks| ranks.contains(&local_rank));
         let label = (teed && wanted).then(|| {
             let template = output.prefix_template.as_deref().unwrap_or("[${role_name}${local_rank}]:");
-            let role = spec.job.torch.as_ref().map_or("", |torch| &torch.role);
+            let role = spec.job.torch().map_or("", |torch| &torch.role);
             let macros = [
                 ("local_rank", &*local_rank.to_string()),
                 ("rank", &source.rank.to_string()),

@@ -10,7 +10,7 @@ use oarlock_types::lines::Lines;
 use oarlock_types::{ChunkKind, NodeSpec, Source};
 
 pub(super) fn of_node(spec: &NodeSpec) -> Option<PathBuf> {
-    let id = spec.job.torch.as_ref().and_then(|torch| torch.rendezvous_id.as_deref()).unwrap_or("run");
+    let id = spec.job.torch().and_then(|torch| torch.rendezvous_id.as_deref()).unwrap_or("run");
     Some(spec.job.output.log_dir.as_ref()?.join(format!("{}_{}", id.replace('/', "_"), spec.run.id)))
 }
 

@@ -29,10 +29,20 @@ const SYMPTOMS: [&str; 12] = [
     "operation timeout",
 ];
 
+/// PyTorch's, TensorFlow's and JAX's own words for it.
+const ALWAYS_A_PEER: [&str; 6] = [
+    "failed to pass monitoredbarrier",
+    "additional grpc error information",
+    "collective ops is aborted",
+    "cluster check alive failed",
+    "psunavailableerror",
+    "jax distributed service detected fatal errors",
+];
+
 fn lost_peer(error: &str) -> bool {
     let error = error.to_lowercase();
     let names = |words: &[&str]| words.iter().any(|word| error.contains(word));
-    (names(&TRANSPORTS) && names(&SYMPTOMS)) || error.contains("failed to pass monitoredbarrier")
+    (names(&TRANSPORTS) && names(&SYMPTOMS)) || names(&ALWAYS_A_PEER)
 }
 
 pub(super) fn of_exception(raised: Raised, oom: Option<oom::Kill>) -> Fault {

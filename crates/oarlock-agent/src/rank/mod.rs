@@ -1,6 +1,7 @@
 //! One rank's life: it is started, listened to, stopped, and its end is reported.
 
 mod fault;
+mod frameworks;
 mod lifeline;
 mod oom;
 mod variables;
@@ -26,6 +27,7 @@ pub(crate) use self::variables::{
 use crate::keeper::Keeper;
 use crate::output::{Capture, Output};
 use crate::products;
+use crate::state::StateDir;
 use crate::warm::{Interpreter, Message, Pool};
 use crate::watch::Watch;
 
@@ -43,6 +45,7 @@ pub(crate) struct Node {
     pub(crate) store: Option<Store>,
     pub(crate) keeper: Rc<Keeper>,
     pub(crate) watch: Watch,
+    pub(crate) state: Rc<StateDir>,
     pub(crate) reports: Rc<Sender<Report>>,
     pub(crate) notices: crate::Notices,
 }
@@ -130,6 +133,9 @@ impl<'a> Rank<'a> {
             lifeline::arm(&lifeline, child.pid)?;
             drop(lifeline);
             self.node.watch.add(self.rank, child.clone());
+            if self.node.spec.job.policy.duties.iter().any(|(rank, _)| *rank == self.rank) {
+                self.node.watch.excuse(self.rank);
+            }
             let was_warm = start.mode != StartMode::Fresh;
             started(self.local_rank, start);
 
@@ -216,6 +222,10 @@ impl<'a> Rank<'a> {
             }
             Message::Raised(raised) if !self.signalled => {
                 self.report(fault::of_exception(raised, self.oom.kill()))
+            }
+            Message::Serving {} => {
+                self.node.watch.excuse(self.rank);
+                self.node.reports.send(&Report::Serving { rank: self.rank });
             }
             Message::Produced(product) => self.product = Some(product),
             Message::Returned { has_result } => self.returned = Some(has_result),

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use oarlock_os::gpus;
-use oarlock_types::{Assignment, NodeSpec, RunId, variables};
+use oarlock_types::{Assignment, Gang, NodeSpec, RunId, variables};
 
+use super::frameworks;
 use crate::meeting::Route;
 
 pub(crate) type Env = BTreeMap<String, String>;
@@ -21,7 +22,9 @@ pub(crate) fn shared_by_ranks(spec: &NodeSpec) -> Env {
     let job = &spec.job;
     let mut env = job.env.clone();
     env.extend(spec.devices.clone().map(|devices| (gpus::VISIBLE.into(), devices)));
-    let Some(torch) = &job.torch else { return env };
+    let defaults = job.gang.iter().flat_map(|gang| frameworks::defaults(spec, gang));
+    env.extend(defaults.map(|(name, value)| (name.into(), job.variable(name).unwrap_or(value))));
+    let Some(torch) = job.torch() else { return env };
     let shares_machine = job.ranks_per_node > 1 || spec.nodes_here > 1;
     let signals: Vec<_> = job.stop_signals.iter().map(ToString::to_string).collect();
     let or_one = |name| job.variable(name).unwrap_or("1".into());
@@ -40,10 +43,12 @@ pub(crate) fn shared_by_ranks(spec: &NodeSpec) -> Env {
 /// The variables whose values the fork server cannot know.
 pub(crate) fn per_rank_names(spec: &NodeSpec) -> Vec<&'static str> {
     let mut names = vec![variables::CONTEXT];
-    if spec.job.torch.is_some() {
-        names.extend(BY_RANK.into_iter().chain(RENDEZVOUS));
+    match spec.job.gang {
+        Some(Gang::Torch(_)) => names.extend(BY_RANK.into_iter().chain(RENDEZVOUS)),
+        Some(_) => names.extend(frameworks::BY_RANK),
+        None => {}
     }
-    if spec.job.torch.as_ref().is_some_and(|torch| torch.horovod) {
+    if spec.job.torch().is_some_and(|torch| torch.horovod) {
         names.extend(HOROVOD);
     }
     names
@@ -51,7 +56,12 @@ pub(crate) fn per_rank_names(spec: &NodeSpec) -> Vec<&'static str> {
 
 /// What a task must not inherit from the gang whose rank called it.
 pub(crate) fn of_calling_gang() -> impl Iterator<Item = &'static str> {
-    let names = BY_RANK.into_iter().chain(RENDEZVOUS).chain(HOROVOD).chain(["LOCAL_WORLD_SIZE"]);
+    let names = BY_RANK
+        .into_iter()
+        .chain(RENDEZVOUS)
+        .chain(HOROVOD)
+        .chain(frameworks::BY_RANK)
+        .chain(["LOCAL_WORLD_SIZE"]);
     names.filter(|_| std::env::var_os(variables::CONTEXT).is_some())
 }
 
@@ -96,6 +106,7 @@ pub(crate) struct Variables {
     port: u16,
     /// Holds `attempt_N/LOCAL_RANK/error.json`, which PyTorch's `@record` writes.
     error_dir: PathBuf,
+    statedir: PathBuf,
 }
 
 impl Variables {
@@ -105,8 +116,9 @@ impl Variables {
         route: Route,
         port: u16,
         log_dir: Option<PathBuf>,
+        statedir: PathBuf,
     ) -> Self {
-        Self { error_dir: log_dir.unwrap_or_else(|| own_scratch(&spec)), spec, run, route, port }
+        Self { error_dir: log_dir.unwrap_or_else(|| own_scratch(&spec)), spec, run, route, port, statedir }
     }
 
     fn error_dir(&self, assignment: &Assignment, local_rank: u32) -> PathBuf {
@@ -124,7 +136,7 @@ impl Variables {
 
     /// A full disk is no reason not to train, so only other errors count.
     pub(super) fn make_directories(&self, assignment: &Assignment, local_rank: u32) -> io::Result<()> {
-        let dir = self.spec.job.torch.as_ref().map(|_| self.error_dir(assignment, local_rank));
+        let dir = self.spec.job.torch().map(|_| self.error_dir(assignment, local_rank));
         dir.iter().try_for_each(fs_err::create_dir_all).or_else(|error| match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Ok(()),
             _ => Err(error),
@@ -133,29 +145,35 @@ impl Variables {
 
     pub(crate) fn of(&self, assignment: &Assignment, local_rank: u32) -> Env {
         let rank = assignment.first_rank + local_rank;
-        let torch = self.spec.job.torch.as_ref();
+        let torch = self.spec.job.torch();
         let seen_local_rank =
             if torch.is_some_and(|torch| torch.virtual_local_rank) { 0 } else { local_rank };
         let horovod = torch.map(|_| self.of_horovod(assignment, local_rank)).unwrap_or_default();
+        let gang = self.spec.job.gang.as_ref();
+        let role = gang.and_then(|gang| gang.role(assignment.node_rank)).map(|(role, _)| role.name.as_str());
         let context = serde_json::json!({
             "engine": {
                 "horovod": horovod,
+                "framework": gang.map(Gang::name),
+                "local_devices": self.local_devices(local_rank),
                 "desk": crate::desk::name(&self.spec),
                 "is_elastic": self.spec.job.policy.is_elastic(),
                 // A thread costs a small job too much.
-                "is_watched": torch.is_some() || self.spec.job.policy.stall_timeout.is_some(),
+                "is_watched": gang.is_some() || self.spec.job.policy.stall_timeout.is_some(),
             },
             "rank": rank,
             "world_size": assignment.world_size,
             "local_rank": seen_local_rank,
             "node_rank": assignment.node_rank,
-            "role": torch.map_or("default", |torch| &torch.role),
+            "role": torch.map_or(role.unwrap_or("default"), |torch| &torch.role),
+            "_statedir": self.statedir.to_string_lossy(),
             "attempt": assignment.attempt,
             "run_id": self.run.id,
             "job_id": self.spec.job.call().map_or_else(|| self.run.script_job(), |call| call.job.clone()),
             "workdir": self.workdir(assignment, local_rank).to_string_lossy(),
         });
         let mut env = Env::from([(variables::CONTEXT.into(), context.to_string())]);
+        env.extend(gang.into_iter().flat_map(|gang| frameworks::of_rank(&self.spec, gang, assignment)));
         let Some(torch) = torch else { return env };
 
         let by_rank: [String; BY_RANK.len()] = [
@@ -213,6 +231,14 @@ impl Variables {
             .zip(values)
             .chain(interface.map(|name| ("HOROVOD_GLOO_IFACE".into(), name)))
             .collect()
+    }
+
+    /// The rank's even part of the node's GPUs, where ranks must divide them and each takes all that it sees.
+    fn local_devices(&self, local_rank: u32) -> Option<Vec<usize>> {
+        let job = Some(&self.spec.job).filter(|job| matches!(job.gang, Some(Gang::Jax)))?;
+        let count = gpus::granted(self.spec.devices.clone().or(job.variable(gpus::VISIBLE)).as_deref()).len();
+        let each = count / job.ranks_per_node as usize;
+        (each > 0).then(|| (local_rank as usize * each..).take(each).collect())
     }
 
     fn own_device(&self, local_rank: u32) -> Env {

@@ -76,6 +76,7 @@ pub(crate) enum Message {
         alone: bool,
     },
     Raised(Raised),
+    Serving {},
     Produced(Product),
     Returned {
         has_result: bool,

@@ -223,7 +223,7 @@ fn reason_not_to_fork(spec: &NodeSpec) -> Option<&'static str> {
         Some("the program is not run by Oarlock's own Python")
     } else if !spec.job.fork {
         Some("forking is turned off")
-    } else if spec.job.torch.as_ref().is_some_and(|torch| torch.virtual_local_rank) {
+    } else if spec.job.torch().is_some_and(|torch| torch.virtual_local_rank) {
         Some("--virtual-local-rank gives each rank other devices")
     } else {
         None

@@ -46,7 +46,7 @@ impl Pool {
 
     /// With `--virtual-local-rank` each rank has other devices, so only standbys can be warm.
     fn may_share(&self) -> bool {
-        self.may_warm() && !self.spawner.spec.job.torch.as_ref().is_some_and(|torch| torch.virtual_local_rank)
+        self.may_warm() && !self.spawner.spec.job.torch().is_some_and(|torch| torch.virtual_local_rank)
     }
 
     /// Adds to the fork server what all ranks were seen to import alike, and replaces it if it died.

@@ -9,16 +9,18 @@ use oarlock_types::{NodeSpec, Setting};
 use super::interpreter::Prediction;
 use super::spawn::Sessions;
 use super::{Loaded, Step};
-use crate::rank::{Env, shared_by_ranks};
+use crate::rank::{Env, per_rank_names, shared_by_ranks};
 
 /// Each may hold a copy of PyTorch.
 const MOST_SERVERS: usize = 3;
 const MOST_PREDICTIONS: usize = 256;
 
+/// The interpreter's whole start, and the variables that only its ranks have.
+type Conditions = (Setting, Env, Vec<&'static str>);
+
 /// What a server was started for.
 pub(super) struct Lease {
-    /// The interpreter's whole start, and whether its ranks have torchrun's variables.
-    conditions: (Setting, Env, bool),
+    conditions: Conditions,
     predicted: Vec<Step>,
     /// How many of those it could load.
     loaded: usize,
@@ -28,12 +30,9 @@ pub(super) struct Lease {
     predictions: HashMap<OsString, Prediction>,
 }
 
-fn describe(spec: &NodeSpec) -> Option<((Setting, Env, bool), OsString)> {
+fn describe(spec: &NodeSpec) -> Option<(Conditions, OsString)> {
     let call = spec.job.call()?;
-    Some((
-        (call.setting.clone(), shared_by_ranks(spec), spec.job.torch.is_some()),
-        call.code.file_name()?.into(),
-    ))
+    Some(((call.setting.clone(), shared_by_ranks(spec), per_rank_names(spec)), call.code.file_name()?.into()))
 }
 
 impl Lease {

@@ -48,6 +48,8 @@ struct Watched {
     collectives: Option<u64>,
     computed_at: Instant,
     cpu_ticks: u64,
+    /// It may wait for work for as long as it likes, and any work that it does is progress.
+    is_excused: bool,
 }
 
 #[derive(Default)]
@@ -71,8 +73,13 @@ impl Watch {
             collectives: None,
             computed_at: Instant::now(),
             cpu_ticks: 0,
+            is_excused: false,
         };
         self.ranks.borrow_mut().insert(rank, watched);
+    }
+
+    pub(crate) fn excuse(&self, rank: u32) {
+        self.ranks.borrow_mut().entry(rank).and_modify(|watched| watched.is_excused = true);
     }
 
     fn with<T>(&self, caller: Caller, act: impl FnOnce(&mut Watched) -> T) -> Option<T> {
@@ -122,6 +129,15 @@ impl Watch {
             }
             let mut running = ranks.values_mut().filter(|rank| rank.child.is_running());
             let is_stuck = running.by_ref().fold(false, |is_stuck, rank| {
+                if rank.is_excused {
+                    // A tick is 10 ms, and an idle server uses a few in a hundred.
+                    moved_at = if rank.new_ticks() * 100 > period.as_millis() as u64 + 100 {
+                        Instant::now()
+                    } else {
+                        moved_at
+                    };
+                    return is_stuck;
+                }
                 rank.take_pulse();
                 let is_judged = rank.questions.is_some() || policy.stall_timeout.is_some();
                 is_stuck || (is_judged && rank.computed_at.elapsed() >= limit)
@@ -156,13 +172,13 @@ impl Watched {
                 questions.send(&Question::Pulse);
                 self.owes_pulse = true;
             }
-            None => {
-                let ticks = oarlock_os::cpu_ticks(self.child.pid);
-                if std::mem::replace(&mut self.cpu_ticks, ticks) != ticks {
-                    self.computed_at = Instant::now();
-                }
-            }
+            None => self.computed_at = if self.new_ticks() > 0 { Instant::now() } else { self.computed_at },
         }
+    }
+
+    fn new_ticks(&mut self) -> u64 {
+        let ticks = oarlock_os::cpu_ticks(self.child.pid);
+        ticks.abs_diff(std::mem::replace(&mut self.cpu_ticks, ticks))
     }
 
     fn sight(&mut self, rank: u32) -> impl Future<Output = Sighting> + use<> {

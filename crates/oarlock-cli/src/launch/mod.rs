@@ -13,8 +13,8 @@ use clap::CommandFactory;
 use oarlock_driver::{Job, Nodes};
 use oarlock_os::gpus;
 use oarlock_types::{
-    Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec, counted,
-    duration, variables,
+    Gang, Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec,
+    counted, duration, variables,
 };
 
 pub(crate) use self::args::Args;
@@ -84,12 +84,12 @@ fn job(args: &Args, installation: &Installation) -> Result<Job, Error> {
     let spec = JobSpec {
         name,
         program,
-        torch: Some(TorchSpec {
+        gang: Some(Gang::Torch(TorchSpec {
             role: args.role.clone(),
             rendezvous_id,
             virtual_local_rank: args.virtual_local_rank,
             horovod: args.horovod,
-        }),
+        })),
         ranks_per_node: ranks_per_node(args.nproc_per_node)?,
         policy,
         env: Default::default(),

@@ -1,5 +1,6 @@
 //! The driver of one Python process: runs its workflows and tasks, and outlives it while they go on.
 
+mod fit;
 mod handles;
 mod job;
 mod machine;

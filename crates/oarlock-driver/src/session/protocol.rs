@@ -122,14 +122,31 @@ pub(super) struct Definition {
 
 #[derive(Deserialize)]
 pub(super) struct Gang {
+    #[serde(flatten)]
+    pub(super) framework: Framework,
     pub(super) min_nodes: u32,
     pub(super) nodes: u32,
     /// `None` is one for each GPU, or one.
     pub(super) procs_per_node: Option<u32>,
 }
 
+#[derive(Deserialize)]
+#[serde(tag = "framework", rename_all = "lowercase")]
+pub(super) enum Framework {
+    Torch,
+    TensorFlow { roles: Vec<Role>, evaluator_timeout: f64 },
+    Jax,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Role {
+    pub(super) name: String,
+    pub(super) count: u32,
+    pub(super) resources: Resources,
+}
+
 /// For each node.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
 pub(super) struct Resources {
     pub(super) cpu: Option<f64>,
     pub(super) memory: Option<f64>,

@@ -151,8 +151,8 @@ impl Driver {
         if scope.depth >= DEEPEST {
             return refuse(format!("tasks can submit tasks {DEEPEST} deep, and {} goes deeper", task.name));
         }
-        let fitted =
-            self.machine.fit(&task).or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
+        let fitted = super::fit::Fitted::new(&task, &self.machine)
+            .or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
         if fitted.lacks_gpus && self.told.borrow_mut().insert(task.name.clone()) {
             self.live.say(format!(
                 "this machine lacks the GPUs that {} asks for, so it runs on the CPU",

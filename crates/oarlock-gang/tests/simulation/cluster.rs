@@ -51,7 +51,14 @@ pub(crate) struct Cluster {
 
 pub(crate) fn join(node_rank: u32, ranks: u32, policy: &Policy) -> Join {
     let (min_nodes, max_nodes) = (policy.min_nodes, policy.max_nodes);
-    Join { name: format!("n{node_rank}"), ranks, node_rank: Some(node_rank), min_nodes, max_nodes }
+    Join {
+        name: format!("n{node_rank}"),
+        ranks,
+        endpoint: None,
+        node_rank: Some(node_rank),
+        min_nodes,
+        max_nodes,
+    }
 }
 
 pub(crate) fn lost_peer() -> Fault {

@@ -15,7 +15,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use super::Driver;
-use super::machine::{Fitted, Share};
+use super::fit::Fitted;
+use super::machine::Share;
 use super::protocol::{Arguments, Definition, Ending, Scope};
 use super::run::RunState;
 use super::scheduler::Ticket;

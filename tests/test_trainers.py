@@ -1,0 +1,82 @@
+"""Other projects' trainers, written as their users write them, and the directory that their checkpoints go to."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import until
+from test_strategies import shared_extensions  # noqa: F401
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate", "deepspeed"])
+def test_it_recovers_by_its_own_checkpoints_as_a_script_and_in_a_task(project, trainer, tmp_path_factory):
+    shutil.copytree(Path(__file__).parent / "scripts/trainers", project.dir, dirs_exist_ok=True)
+    project.env |= {
+        "PROGRESS": "progress",
+        "KILL_AT": "5",
+        "HF_HOME": str(tmp_path_factory.getbasetemp().parent / "hf"),
+    }
+    project.flow(
+        f"from with_{trainer} import train\nmain = ol.task(train, gang=ol.Torch(procs_per_node=2), retries=1)"
+    )
+    script = "launch", "--nproc-per-node=2", "--max-restarts=1", f"with_{trainer}.py"
+    for command, env in (script, {"CHECKPOINTS": "kept"}), (("run", "flow.py", "main"), {}):
+        progress = project.write("progress", "")
+        project.oarlock(*command, env=env)
+        assert [each["failure"] and each["failure"]["rank"] for each in project.attempts()] == [1, None]
+        lines = map(str.split, progress.read_text().splitlines())
+        weights = {
+            (int(attempt), int(rank), int(step)): weight for attempt, rank, _, step, _, weight in lines
+        }
+        assert sorted(key[1:] for key in weights if key[0] == 1) == [
+            (rank, step) for rank in (0, 1) for step in (4, 5, 6)
+        ]
+        # The ranks train together, and a step that is done again ends as it did.
+        assert weights[1, 0, 6] == weights[1, 1, 6] != weights[1, 1, 5]
+        assert weights[1, 1, 5] == weights[0, 1, 5]
+
+
+STATE = """
+    @ol.task(gang=ol.Torch(nodes=2), retries=1, cache=True)
+    def main() -> list[str]:
+        place = ol.context()
+        (place.statedir / "empty").mkdir(exist_ok=True)
+        (place.statedir / f"{place.attempt}-{place.rank}").write_text(str(place.rank))
+        if place.attempt == 1:
+            (place.statedir / f"0-{place.rank}").unlink()
+        probe.note("up")
+        probe.wait_for_notes("up", 2 * place.attempt + 2)
+        if "WAITS" in os.environ:
+            probe.wait_for("never")
+        assert place.attempt > 1
+        return sorted(f"{each.name}={each.read_text() if each.is_file() else ''}" for each in place.statedir.iterdir())
+"""
+
+
+@pytest.mark.stores
+def test_the_state_directory_lasts_through_attempts_and_resumes(project):
+    project.flow(STATE)
+    project.result("main", status=1)
+    project.store.move_to_another_machine()
+    project.oarlock("resume", "last")
+    assert project.show()["result"] == ["1-0=0", "1-1=1", "2-0=0", "2-1=1", "empty="]
+    # That result is built on what an earlier take left.
+    project.forget_notes()
+    assert not project.result("main", status=1)["jobs"][0]["cached"]
+    project.oarlock("resume", "last", "--fresh")
+    assert project.show()["result"] == ["2-0=0", "2-1=1", "empty="]
+
+
+@pytest.mark.s3
+def test_state_reaches_the_bucket_while_the_job_runs(project):
+    project.flow(STATE.replace("place.attempt > 1", "True"))
+    project.start("oarlock", "run", "flow.py", "main", env={"WAITS": "1"})
+    project.notes("up", 2)
+    until(lambda: any("/state/lists/" in key for key in project.store.sizes("runs")), "the state")
+    for each in project.processes():
+        each.kill()
+    until(lambda: not project.processes(), "the machine to be lost")
+    project.store.move_to_another_machine()
+    project.oarlock("resume", "last")
+    assert project.show()["result"] == ["1-0=0", "1-1=1", "empty="]
