@@ -46,7 +46,7 @@ class Gang:
         else:
             command = [sys.executable, "-u"]
             env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
-            env |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(_free_port())}
+            env |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
         command += [str(SCRIPT), str(self._path), str(steps)]
         with (directory / "output").open("w") as output:
             self.started = time.monotonic()
@@ -88,6 +88,6 @@ def launched(launcher: str, ranks: int, steps: int, restarts: int = 0) -> Iterat
             psutil.wait_procs(processes, timeout=PATIENCE)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
         return int(free.getsockname()[1])

@@ -6,6 +6,7 @@ import platform
 from importlib.metadata import version
 
 from checkpoints import coordinator, kills, saving
+from frameworks import frameworks
 from launching import imports, memory, recovery, start, step_time
 from training import epoch, loading, prepared, table_memory
 from workflows import chain, fan, hand_over, listing
@@ -31,6 +32,7 @@ def main() -> None:
             saving,
             kills,
             coordinator,
+            frameworks,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -112,7 +112,7 @@ def test_with_none_readable_it_never_starts_from_zero(project, script):
         "no checkpoint can be read" in project.launch("--max-restarts=3", script(*saving(50)), status=1).err
     )
     assert (len(project.attempts()), len(kept(project))) == (1, 2)
-    forgetful = script("Checkpointer(model=count, path='kept').step()")
+    forgetful = script("c = Checkpointer(model=count, path='kept'); c.save(); c.step()")
     assert "call restore() before" in project.launch(forgetful, status=1).err
 
 
@@ -194,6 +194,7 @@ def test_replicated_state_is_divided_unless_the_ranks_differ(project, script):
     ("line", "message"),
     [
         ("Checkpointer(epoch=3)", "epoch is a int, which has no state_dict"),
+        ("a, b = Checkpointer(), Checkpointer()\nwhile True: a.step(); b.step()", "two Checkpointers step"),
         ("Checkpointer(every=0)", 'every must be "auto" or a whole number'),
         ("Checkpointer(state={'f': [print]}).save()", "state/f/0 is a builtin_function_or_method"),
         (
@@ -248,6 +249,53 @@ def test_a_save_at_an_epoch_s_end_outlasts_a_break_but_not_an_exception(project,
     for args in [], ["raise"], []:
         project.launch(job, *args, status=len(args))
     assert [note["epoch"] for note in project.notes("epoch")] == [0, 1, 1]
+
+
+def test_a_job_that_has_stopped_early_does_not_train_on_after_a_restart(project, script):
+    job = script(
+        "loader = Loader(range(4), 2); checkpoints = Checkpointer(loader=loader, every=99)",
+        "probe.note('restored', step=getattr(checkpoints.restore(), 'metadata', None))",
+        "for epoch in __import__('tqdm').tqdm(loader.epochs(9)):",
+        "    for _ in loader: checkpoints.step()",
+        "    probe.note('epoch'); checkpoints.save({'a': 1}); checkpoints.save({'b': 2})",
+        "    break",
+        "probe.ATTEMPT or die()",
+    )
+    project.launch("--max-restarts=1", job)
+    assert (len(project.notes("epoch")), restored(project)) == (1, [None, {"a": 1, "b": 2}])
+
+
+def test_an_idle_optimizer_holds_no_save_up(project, script):
+    job = script(
+        "idle, used = (torch.optim.SGD(count.requires_grad_(True).parameters(), 1.0) for _ in range(2))",
+        "checkpoints = Checkpointer(idle=idle, used=used, every=4, path='kept')",
+        "for step in range(5): count(torch.ones(1)).backward(); used.step(); checkpoints.step()",
+    )
+    project.launch(job)
+    assert steps_in(project) == [4]
+
+
+def test_tensors_in_containers_are_restored_in_place_unless_they_are_a_model_s(project, script):
+    job = script(
+        "average, nested = torch.ones(1), [torch.nn.Parameter(torch.ones(1))]",
+        "state = {'average': average, 'deep': {'nested': nested}, 'best': {'weight': torch.full((1, 1), 7.0)}}",
+        "checkpoints = Checkpointer(model=count, state=state); checkpoints.save()",
+        "parameter = nested[0]; average += 1; parameter.data += 1; state['best'] = dict(count.state_dict())",
+        "checkpoints.restore()",
+        "assert state['deep']['nested'] is nested and nested[0] is parameter",
+        "print(average.item(), parameter.item(), state['best']['weight'].item(), count.weight.item())",
+    )
+    assert project.launch(job).out == "1.0 1.0 7.0 0.0\n"
+
+
+def test_checkpointers_that_are_done_with_give_their_memory_back(project, script):
+    job = script(
+        "for fold in range(6):",
+        "    c = Checkpointer(model=count, every=1); c.step(); c.step(); c.wait()",
+        "print(os.popen(f'ls -l /proc/{os.getppid()}/fd').read().count('oarlock-snapshot'))",
+    )
+    # Each keeps a page for its accounts, and the last has up to three slots.
+    assert int(project.launch(job).out) <= 6 + 3
 
 
 def test_a_loop_s_own_accumulation_is_not_cut(project, script):

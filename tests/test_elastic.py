@@ -230,11 +230,12 @@ def test_a_coordinator_that_was_frozen_commits_nothing_more(project, network):
     assert (project.show()["status"], story(project)) == ("succeeded", [(3, "node_lost"), (2, None)])
 
 
-def test_a_node_that_is_told_to_leave_saves_first(project, network):
+@pytest.mark.parametrize("number", [2, 0])
+def test_a_node_that_is_told_to_leave_saves_first(project, network, number):
     nodes = network.gang(every=10**6)
-    nodes[2].process.terminate()
-    nodes[2].finish(143)
+    nodes[number].process.terminate()
+    nodes.pop(number).finish(143)
     project.notes("up", 2, size=2)
-    finish(project, *nodes[:2])
+    finish(project, *nodes)
     assert story(project) == [(3, "preempted"), (2, None)]
     assert project.attempts()[0]["steps_lost"] == 0

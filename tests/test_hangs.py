@@ -75,12 +75,18 @@ def test_a_collective_s_timeout_is_blamed_on_the_absent_rank(project):
     [
         "sorted(map(lambda x: -x, range(999)))",
         "time.sleep(0.1); print('.')",
+        "import threading as t; x = t.Thread(target=exec, args=(SPIN, {})); x.start(); x.join()",
         pytest.param("time.sleep(0.1); dist.barrier()", marks=pytest.mark.frameworks),
+        pytest.param("time.sleep(0.1); next(batches); dist", marks=pytest.mark.frameworks),
     ],
-    ids=["computes", "prints", "communicates"],
+    ids=["computes", "prints", "thread", "communicates", "loads"],
 )
 def test_slow_progress_is_no_stall(project, work):
     setup = "import torch.distributed as dist; dist.init_process_group('gloo')" if "dist" in work else ""
+    setup += "; import oarlock.torch as ot; batches = iter(ot.Loader(range(999), 1))" * ("batches" in work)
+    setup += (
+        "\nSPIN = 'import time\\nend = time.time() + 5\\nwhile time.time() < end: [x for x in range(999)]'"
+    )
     loop = "for _ in range(50):" if "sleep" in work else "while time.monotonic() < end:"
     project.write("train.py", f"import time\n{setup}\nend = time.monotonic() + 5\n{loop}\n    {work}")
     project.launch("--nproc-per-node=2", "--stall-timeout=2", "train.py")

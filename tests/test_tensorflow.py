@@ -132,7 +132,7 @@ def test_mirrored_strategy(project):
     [
         ({"FAULT": "os.kill(os.getpid(), 9)"}, "signal"),
         ({"FAULT": "1 / 0"}, "exception"),
-        ({"FAULT": "probe.wait_for('never')", "STALL": "5"}, "hang"),
+        ({"FAULT": "__import__('time').sleep(999)", "STALL": "5"}, "hang"),
     ],
     ids=["killed", "raises", "hangs"],
 )
@@ -232,7 +232,7 @@ JAX = """
     [
         ({"GANG": "{'nodes': 2}", "FAULT": "os.kill(os.getpid(), 9)"}, "signal"),
         ({"GANG": "{'procs_per_node': 2}", "FAULT": "1 / 0"}, "exception"),
-        ({"GANG": "{'procs_per_node': 2}", "FAULT": "probe.wait_for('never')", "STALL": "4"}, "hang"),
+        ({"GANG": "{'procs_per_node': 2}", "FAULT": "__import__('time').sleep(999)", "STALL": "4"}, "hang"),
     ],
     ids=["killed", "raises", "hangs"],
 )

@@ -75,6 +75,10 @@ impl Agent {
                     Some(Order::Say(message)) => self.notices.warn(message),
                     Some(Order::Stacks(text)) => _ = stacks.send_replace(text),
                     Some(Order::Heartbeat) => {}
+                    Some(Order::Release) if is_host => {
+                        entry.is_ours = false;
+                        break Ok(Parting::Ended(Outcome::CANCELLED));
+                    }
                     Some(Order::Release) | None => break Ok(match leaving {
                         Some(signal) => Parting::Ended(Outcome::Cancelled { signal }),
                         None => Parting::Adrift(last),
@@ -87,12 +91,13 @@ impl Agent {
                     Request::Stop(signal, patience) => {
                         // Ranks that can save are stopped by the coordinator, once they have.
                         let saves = node.keeper.is_in_use() && !patience.is_zero();
+                        // A machine that is reclaimed takes no elastic job with it, even if it is the coordinator's.
+                        let is_reclaimed = signal == Signal::TERM && patience == grace && !self.requests.is_cancelled;
+                        let hands_over = is_reclaimed && spec.job.policy.is_contested && spec.job.policy.is_elastic() && entry.is_shared;
+                        let stays = if is_host { hands_over } else { saves };
                         leaving = Some(signal);
-                        node.reports.send(&match saves && !is_host {
-                            true => Report::Warned { signal, leaves: true },
-                            false => Report::Leaving(signal),
-                        });
-                        if !saves || patience < grace {
+                        node.reports.send(&if stays { Report::Warned { signal, leaves: true } } else { Report::Leaving(signal) });
+                        if !(saves || stays) || patience < grace {
                             attempt.stop(signal, None, patience);
                         }
                         if !saves && !is_host {

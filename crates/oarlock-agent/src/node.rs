@@ -157,7 +157,7 @@ impl Agent {
         host.task.await.ok();
         if let Some(run) = entry.run {
             run.remove_views(&entry.id).ok();
-            if spec.job.policy.is_contested {
+            if spec.job.policy.is_contested && entry.is_ours {
                 let name = meeting::meeting_name(&spec.rendezvous);
                 off_loop(move || run.store.set_successor(&name, None)).await.ok();
             }

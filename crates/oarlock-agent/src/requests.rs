@@ -26,6 +26,8 @@ pub(crate) struct Requests {
     control: Option<Receiver<Control>>,
     signals: mpsc::UnboundedReceiver<Signal>,
     cancellation: JoinSet<()>,
+    /// `oarlock cancel` has asked, which is meant for all nodes.
+    pub(crate) is_cancelled: bool,
 }
 
 impl Requests {
@@ -34,6 +36,7 @@ impl Requests {
             control: Some(control),
             signals: oarlock_os::signals(&Signal::with_warning(signals))?,
             cancellation: JoinSet::new(),
+            is_cancelled: false,
         })
     }
 
@@ -43,7 +46,7 @@ impl Requests {
 
     /// Between jobs. `None` if the agent is to exit.
     pub(crate) async fn next_work(&mut self) -> Option<Control> {
-        self.cancellation = JoinSet::new();
+        (self.cancellation, self.is_cancelled) = Default::default();
         let work = tokio::select! {
             work = self.control.as_mut()?.next() => work,
             Some(signal) = self.signals.recv() => return (signal == Signal::USR1).then_some(Control::Warn),
@@ -80,7 +83,10 @@ impl Requests {
             Some(signal) = self.signals.recv() => {
                 if job.stop_signals.contains(&signal) { Request::Stop(signal, grace) } else { Request::Warn }
             }
-            Some(_) = self.cancellation.join_next() => Request::Stop(Signal::TERM, grace),
+            Some(_) = self.cancellation.join_next() => {
+                self.is_cancelled = true;
+                Request::Stop(Signal::TERM, grace)
+            }
             request = control => {
                 self.control.take_if(|_| request.is_none());
                 match request {

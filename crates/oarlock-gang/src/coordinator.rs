@@ -30,8 +30,8 @@ enum Phase {
         after: Option<Box<Failure>>,
     },
     Running(Box<Attempt>),
-    /// The newest snapshots are being stored, and then the job ends.
-    Closing(Box<Outcome>),
+    /// The newest snapshots are being stored, and then the job ends, or is left to an heir.
+    Closing(Option<Box<Outcome>>),
     Ended,
 }
 
@@ -45,6 +45,8 @@ pub struct Coordinator {
     ledger: Ledger,
     /// Nodes that leave once their snapshots are stored.
     leaving: Vec<NodeId>,
+    /// The coordinator's own node was told to stop, and leaves the job to the others if they are enough.
+    abdicates: Option<Signal>,
     claim: Claim,
     /// Of the latest attempt.
     nodes: u32,
@@ -63,6 +65,7 @@ impl Coordinator {
             cancelled: None,
             ledger: Ledger::default(),
             leaving: Vec::new(),
+            abdicates: None,
             claim: Claim::Held,
             nodes: 0,
             inherited: None,
@@ -136,7 +139,9 @@ impl Coordinator {
             (Report::Leaving(signal), _) if node == NodeId::HOST => _ = self.cancelled.get_or_insert(signal),
             (Report::Leaving(signal), _) => self.lose(node, &format!("was stopped by {signal}"), now, out),
             (Report::Warned { signal, leaves }, phase) => {
-                if leaves && node != NodeId::HOST && self.roster.remove(node).is_some() {
+                if leaves && node == NodeId::HOST {
+                    self.abdicates = Some(signal);
+                } else if leaves && self.roster.remove(node).is_some() {
                     self.leaving.push(node);
                     self.ledger.flush(now, out);
                 }
@@ -175,7 +180,10 @@ impl Coordinator {
                 .map(|node| Command::Send(node, Order::Release)),
         );
         if let Phase::Closing(outcome) = &self.phase {
-            out.push(Command::Publish(Event::Ended { outcome: (**outcome).clone() }));
+            out.push(match outcome.clone() {
+                Some(outcome) => Command::Publish(Event::Ended { outcome: *outcome }),
+                None => Command::Send(NodeId::HOST, Order::Release),
+            });
             self.phase = Phase::Ended;
         }
     }
@@ -247,6 +255,16 @@ impl Coordinator {
             return self.end(Outcome::Cancelled { signal }, now, out);
         }
         let present = self.roster.len();
+        match self.abdicates {
+            Some(signal) if present <= self.policy.min_nodes => {
+                return self.end(Outcome::Cancelled { signal }, now, out);
+            }
+            Some(_) => {
+                self.phase = Phase::Closing(None);
+                return self.ledger.flush(now, out);
+            }
+            None => {}
+        }
         if present < self.policy.min_nodes || !self.roster.has(NodeId::HOST) {
             *enough_since = None;
             if now >= *since + self.policy.join_timeout {
@@ -305,7 +323,7 @@ impl Coordinator {
     }
 
     fn end(&mut self, outcome: Outcome, now: Duration, out: &mut Vec<Command>) {
-        self.phase = Phase::Closing(Box::new(outcome));
+        self.phase = Phase::Closing(Some(Box::new(outcome)));
         self.ledger.flush(now, out);
     }
 }

@@ -67,6 +67,8 @@ pub(crate) fn absent(sightings: &[Sighting], peers_gave_up: bool) -> Option<Abse
         ),
         (some(&|each| !is_waiting(each)), "has not reached the collective that others wait in"),
         (some(&is_behind), "has begun fewer collectives than the others"),
+        // JAX may wait below any line.
+        (some(&|each| !each.is_blocked), "is busy or asleep, while others wait"),
         (peers_gave_up.then(|| those(&|each| !is_waiting(each))), lone_how),
     ];
     candidates.into_iter().find_map(|(found, how)| Absence::of(&found?, how))

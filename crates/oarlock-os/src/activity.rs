@@ -12,6 +12,12 @@ pub fn is_stopped(pid: i32) -> bool {
     stat(pid).first().is_some_and(|state| state.eq_ignore_ascii_case("t"))
 }
 
+/// Of a child's main thread.
+pub fn waits_for_thread(pid: i32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/syscall"))
+        .is_ok_and(|call| call.starts_with(&format!("{} ", libc::SYS_futex)))
+}
+
 /// The CPU time of a process and its descendants.
 pub fn cpu_ticks(pid: i32) -> u64 {
     let own: u64 = stat(pid).iter().skip(11).take(4).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();

@@ -92,6 +92,8 @@ pub struct Sighting {
     pub responsiveness: Responsiveness,
     /// How many it has begun in PyTorch's default group.
     pub collectives: Option<u64>,
+    /// Its main thread waits for another of its threads, as it does for a collective.
+    pub is_blocked: bool,
     /// The main thread's, with the latest call last. Other threads follow after a blank line.
     pub stack: String,
 }

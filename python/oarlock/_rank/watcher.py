@@ -17,6 +17,8 @@ from oarlock._rank import desk
 _DUMP_NOW = 41
 # A rank that only polls for something uses less of a CPU than this.
 _LEAST_SHARE = 0.02
+# How many a `Loader` has given out.
+batches = 0
 
 
 def _seen(*_: object) -> None:
@@ -27,7 +29,7 @@ class _Watcher:
     def __init__(self, dump: int, place: dict[str, Any]) -> None:
         self._dump = dump
         self._main = _thread.get_ident()
-        self._times, self._line = (0.0, 0.0), 0
+        self._times, self._lines = (0.0, 0.0), dict[int, int]()
         # A thread that is inside PyTorch while Python shuts down aborts the process.
         self._in_torch = _thread.allocate_lock()
         self._pid, self._connection = os.getpid(), desk.connect(place, is_watcher=True)
@@ -54,7 +56,11 @@ class _Watcher:
             faulthandler.dump_traceback(self._dump)
             return {"stacks": {"collectives": counts[0] if counts else None}}
         return {
-            "pulse": {"collectives": sum(counts) if counts else None, "is_computing": self._is_computing()}
+            "pulse": {
+                "collectives": sum(counts) if counts else None,
+                "batches": batches,
+                "is_computing": self._is_computing(),
+            }
         }
 
     def _collectives(self) -> list[int]:
@@ -70,12 +76,17 @@ class _Watcher:
 
     def _is_computing(self) -> bool:
         """The process has used the CPU, and its main thread is in another call or on another line."""
-        (used_before, before), line = self._times, self._line
+        used_before, before = self._times
         used, now = self._times = time.process_time(), time.monotonic()
-        if not (frame := sys._current_frames().get(self._main)):
-            return False
-        self._line, has_moved = frame.f_lineno, frame.f_trace is not _seen or frame.f_lineno != line
-        frame.f_trace = frame.f_trace or _seen
+        frames = sys._current_frames()
+        del frames[_thread.get_ident()]
+        # A main thread that waits for others is as busy as they are.
+        if self._main in frames and not frames[self._main].f_code.co_filename.endswith("/threading.py"):
+            frames = {self._main: frames[self._main]}
+        lines, self._lines = self._lines, {thread: frame.f_lineno for thread, frame in frames.items()}
+        has_moved = lines != self._lines or any(frame.f_trace is not _seen for frame in frames.values())
+        for frame in frames.values():
+            frame.f_trace = frame.f_trace or _seen
         return has_moved and used - used_before >= _LEAST_SHARE * (now - before)
 
 

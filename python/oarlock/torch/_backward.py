@@ -36,6 +36,11 @@ def latest_pass() -> Pass | None:
     return next(reversed(_shares), None)
 
 
+def passes() -> int:
+    """Those that are under way."""
+    return len(_shares)
+
+
 def end_pass(own: Pass) -> None:
     _shares.pop(own, None)
 

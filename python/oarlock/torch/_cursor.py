@@ -1,11 +1,27 @@
 """Where a `Loader` stands in its epochs, as a checkpoint has it."""
 
+import dis
+import inspect
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Literal
 
-Listener = Callable[[Literal["next", "last", "left"]], None]
+from oarlock._rank import desk, watcher
+
+Ending = Literal["next", "last", "left"]
+Listener = Callable[[Ending], None]
+
+
+def _is_closed_by_break() -> bool:
+    """An exception closes a loop's generator just as `break` and `return` do, but at another instruction."""
+    frame: FrameType | None = sys._getframe(1)
+    # A wrapper such as tqdm is closed in turn.
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
 class Cursor:
@@ -28,6 +44,8 @@ class Cursor:
         self._done: int | None = None
         self._restored: tuple[int, int, int | None] | None = None
         self._loops = itertools.count()
+        # The job that has left the loop early. Its restarts skip the loop, and another run goes on with it.
+        self._job, self._left_by = desk.place().get("job_id"), None
         self._has_pass = self._is_cut_short = False
 
     @property
@@ -37,13 +55,13 @@ class Cursor:
     def listen(self, listener: Listener) -> None:
         self._listeners.append(weakref.WeakMethod(listener))
 
-    def _tell(self, how: Literal["next", "last", "left"]) -> None:
+    def _tell(self, how: Ending) -> None:
         for listener in filter(None, [each() for each in self._listeners]):
             listener(how)
 
     def state(self) -> dict[str, Any]:
         place = self._restored or (self._loop, self._epoch, self._done)
-        return {"place": place, "next_pass": self.next_pass, "order": self._order()}
+        return {"place": place, "left_by": self._left_by, "next_pass": self.next_pass, "order": self._order()}
 
     def load(self, state: dict[str, Any]) -> str | None:
         """Returns why it cannot."""
@@ -52,6 +70,7 @@ class Cursor:
             if (then := state["order"].get(name)) != now:
                 return f"it was saved in mid-epoch, when the {name} was {then} and not {now}"
         self._restored, self.next_pass = (loop, epoch, done), state["next_pass"]
+        self._left_by = state["left_by"] if state["left_by"] == self._job else None
         return None
 
     def _resume(self) -> None:
@@ -63,8 +82,12 @@ class Cursor:
         loop, first, done = next(self._loops), 0, None
         if self._restored and loop < self._restored[0]:
             return
+        if self._restored and loop == self._restored[0] and self._left_by:
+            (self._loop, self._epoch, self._done), self._restored = self._restored, None
+            return self._resume()
         if self._restored and (loop == self._restored[0] or self._loop >= 0):
             _, first, done = self._restored
+        self._left_by = None
         if done is None:
             self._resume()
         self._restored, self._loop, self._epoch, self._done = None, loop, first, done
@@ -84,7 +107,9 @@ class Cursor:
             if self.is_past_last_batch and not self._is_cut_short:
                 self._end_epoch()
             self.is_past_last_batch = False
-            self._tell("left")
+            if _is_closed_by_break():
+                self._left_by = self._job
+                self._tell("left")
             raise
         finally:
             self.is_in_loop = False
@@ -113,6 +138,7 @@ class Cursor:
                 if is_followed and loop == (self._loop, self._epoch):
                     self._resume()
                     self._done, self.is_past_last_batch, self._is_cut_short = done, is_last, False
+                watcher.batches += 1
                 yield batch
                 del batch
         finally:

@@ -14,7 +14,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, strategy: Strategy) -> None:
         self.optimizer: Any = strategy.optimizer
-        self.updates = 0
+        self.calls = self.updates = 0
         self._strategy = strategy
         self._passes = 0
         self._mark = strategy.gradient_mark()
@@ -38,7 +38,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(
                 "a closure cannot be used with accumulation, clipping, fp16, DeepSpeed or Horovod"
             )
-        count = self._strategy.settings.accumulate
+        self.calls, count = self.calls + 1, self._strategy.settings.accumulate
         self._passes = (self._passes + 1) % count
         self.updates += self._strategy.pass_ends(self._passes == 0)
         self._strategy.expect(self._passes == count - 1)

@@ -35,7 +35,7 @@ def train():
         enable_progress_bar=False,
     )
     last = max(glob.glob(f"{directory}/last*.ckpt"), default=None)
-    trainer.fit(Line(), DataLoader(torch.rand(8 * per_epoch, 1), batch_size=4), ckpt_path=last)
+    trainer.fit(Line(), DataLoader(torch.ones(8 * per_epoch, 1), batch_size=4), ckpt_path=last)
 
 
 if __name__ == "__main__":

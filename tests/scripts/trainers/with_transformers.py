@@ -29,6 +29,7 @@ def train():
     )
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = Trainer(model, arguments, train_dataset=data, callbacks=[Progress()])
+    os.makedirs(arguments.output_dir, exist_ok=True)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.output_dir))
 
 

@@ -45,6 +45,8 @@ struct Series {
     error: Option<String>,
     /// By rank, in this attempt.
     pages: BTreeMap<u32, Page>,
+    /// The rank of each connection that is open.
+    callers: Vec<u32>,
     fetched: Vec<Fetched>,
     written: Vec<Part>,
 }
@@ -159,7 +161,7 @@ impl Keeper {
         self.assignment.take();
         self.changed.notify_waiters();
         let mut all = self.series.borrow_mut();
-        all.values_mut().for_each(|series| series.fetched.clear());
+        all.values_mut().for_each(|series| (series.fetched, series.callers) = Default::default());
         let pages = all.values_mut().filter_map(|series| std::mem::take(&mut series.pages).pop_first());
         pages.filter_map(|(_, page)| page.training()).max_by_key(|training| training.last_step)
     }

@@ -52,13 +52,35 @@ pub(crate) enum Request {
 
 impl Keeper {
     pub(crate) async fn serve(&self, caller: Caller, replies: Sender<Json>, mut requests: Receiver<Request>) {
+        let mut opened = None;
         while let Some(request) = requests.next().await {
+            if let Request::Open { series } = &request {
+                opened = Some(series.clone());
+            }
             replies.send(&match self.answer(caller, request).await {
                 Ok(reply) => json!({"reply": reply}),
                 Err(error) => {
                     json!({"error": error.to_string(), "is_damage": error.kind() == ErrorKind::InvalidData})
                 }
             });
+        }
+        if let Some(name) = opened.filter(|_| self.attempt_of(caller).is_ok()) {
+            self.series(&name).callers.extract_if(.., |rank| *rank == caller.rank).next();
+        }
+    }
+
+    /// A program that needs more memory while others of its `Checkpointer`s have gone, as in a loop over folds, is
+    /// done with those. Their last snapshots are stored, and freed on a later call.
+    fn retire_the_closed(&self) {
+        for series in self.series.borrow_mut().values_mut() {
+            if series.callers.is_empty() && !series.pages.is_empty() && !series.slots.is_empty() {
+                let durable = series.durable;
+                series.free(|index| index <= durable);
+                series.slots.retain(|slot| slot.holds.is_some());
+                if series.settled < series.complete {
+                    self.reports.send(&Report::Awaited);
+                }
+            }
         }
     }
 
@@ -147,6 +169,7 @@ impl Keeper {
         let seconds_per_failure = (failures > 0.0).then(|| self.began.elapsed().as_secs_f64() / failures);
         let reply = json!({"page": path_for_others(&page.0), "seconds_per_failure": seconds_per_failure});
         series.pages.insert(rank, page);
+        series.callers.push(rank);
         Ok(reply)
     }
 
@@ -174,6 +197,7 @@ impl Keeper {
         }
         self.series(name).slots.retain(|slot| !is_free(slot) || slot.size >= size);
         if !self.series(name).slots.iter().any(is_free) {
+            self.retire_the_closed();
             // The header varies, and plain objects grow.
             let size = size + size / 64 + (64 << 10);
             let (file, is_on_disk) = self.working(self.allocator.allocate(size)).await?;

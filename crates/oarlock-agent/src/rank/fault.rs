@@ -52,6 +52,12 @@ pub(super) fn of_exception(raised: Raised, oom: Option<oom::Kill>) -> Fault {
         detail: shortened(&raised.traceback),
         ..Fault::new(FailureKind::Exception, format!("raised {}", raised.name))
     };
+    let across_workers =
+        ["PerReplica", "create_per_worker_dataset"].iter().any(|word| raised.traceback.contains(word));
+    if across_workers && raised.traceback.contains("/keras/src/") {
+        fault.detail += "\n\nhint: Keras 3's fit does not work across workers. Write the loop yourself, or install \
+            tf-keras and use tf.keras with TF_USE_LEGACY_KERAS=1 in the task's env.";
+    }
     // How a DataLoader reports that its worker got SIGKILL.
     let lost_worker =
         ["killed by signal: Killed", "exited unexpectedly"].iter().any(|how| raised.traceback.contains(how));

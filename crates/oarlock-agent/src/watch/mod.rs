@@ -33,6 +33,7 @@ pub(crate) enum Answer {
     /// `collectives` counts those of all groups, if the rank has peers in one.
     Pulse {
         collectives: Option<u64>,
+        batches: u64,
         is_computing: bool,
     },
     Stacks {
@@ -47,6 +48,7 @@ struct Watched {
     inspector: Option<oneshot::Sender<Option<u64>>>,
     collectives: Option<u64>,
     computed_at: Instant,
+    batches: u64,
     cpu_ticks: u64,
     /// It may wait for work for as long as it likes, and any work that it does is progress.
     is_excused: bool,
@@ -72,6 +74,7 @@ impl Watch {
             inspector: None,
             collectives: None,
             computed_at: Instant::now(),
+            batches: 0,
             cpu_ticks: 0,
             is_excused: false,
         };
@@ -99,7 +102,8 @@ impl Watch {
         self.with(caller, |rank| rank.questions = Some(questions));
         while let Some(answer) = answers.next().await {
             self.with(caller, |rank| match answer {
-                Answer::Pulse { collectives, is_computing } => {
+                Answer::Pulse { collectives, batches, is_computing } => {
+                    rank.batches = batches;
                     (rank.owes_pulse, rank.collectives) = (false, collectives);
                     rank.computed_at = if is_computing { Instant::now() } else { rank.computed_at };
                 }
@@ -123,7 +127,10 @@ impl Watch {
             let collectives = ranks.values().filter_map(|rank| rank.collectives).reduce(u64::wrapping_add);
             // In a group, one rank may go on printing while all others wait for it.
             let signs = collectives.unwrap_or_else(|| node.output.written());
-            let latest = node.keeper.progress().map(|steps| (steps, signs));
+            let latest = node
+                .keeper
+                .progress()
+                .map(|steps| (steps, signs, ranks.values().map(|rank| rank.batches).sum::<u64>()));
             if latest.is_none() || latest != std::mem::replace(&mut mark, latest) {
                 moved_at = Instant::now();
             }
@@ -184,6 +191,7 @@ impl Watched {
     fn sight(&mut self, rank: u32) -> impl Future<Output = Sighting> + use<> {
         let (pid, (inspector, answer)) = (self.child.pid, oneshot::channel());
         let (is_stopped, dump) = (oarlock_os::is_stopped(pid), stacks::Dump::emptied(pid));
+        let is_blocked = oarlock_os::waits_for_thread(pid);
         let asked = self
             .questions
             .as_ref()
@@ -205,6 +213,7 @@ impl Watched {
                 }
             };
             Sighting {
+                is_blocked,
                 rank,
                 responsiveness,
                 collectives,

@@ -74,7 +74,11 @@ impl Take {
             }
             Event::AttemptEnded { attempt, failure, .. } => {
                 let view = self.attempt(attempt, time);
-                (view.ended, view.failure) = (Some(time), failure);
+                // An heir knows only that the coordinator went, which may itself have said why.
+                let is_lost = failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::NodeLost);
+                if view.ended.is_none() || !is_lost {
+                    (view.ended, view.failure) = (Some(time), failure);
+                }
             }
             Event::Trained { attempt, training } => self.attempt(attempt, time).training = Some(training),
             Event::Checkpointed { series, index, step, error } => {

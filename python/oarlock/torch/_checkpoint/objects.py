@@ -48,6 +48,10 @@ class Saved:
 
 
 class Plain(Saved):
+    def __init__(self, value: dict[Any, Any] | list[Any], models: "list[Model]") -> None:
+        super().__init__(value)
+        self._models = models
+
     def state(self) -> Any:
         return dict(self.value) if isinstance(self.value, dict) else list(self.value)
 
@@ -57,24 +61,39 @@ class Plain(Saved):
         return {}
 
     def load(self, state: Any) -> None:
-        before = self.value.copy()
-        self.value.clear()
-        if isinstance(self.value, dict):
-            for key, item in state.items():
-                self.value[key] = _like(item, before.get(key))
-        else:
-            self.value += [
-                _like(item, before[at] if at < len(before) else None) for at, item in enumerate(state)
-            ]
+        taken = {
+            each.data_ptr()
+            for model in self._models
+            for each in model.tensors()
+            if not spans.is_distributed(each)
+        }
+        _in_place(self.value, state, taken, set())
 
 
-def _like(item: Any, old: Any) -> Any:
-    """A tensor that is still there keeps its identity and device, since an optimizer or the program may hold it."""
-    if not (isinstance(item, torch.Tensor) and isinstance(old, torch.Tensor)):
-        return item
-    if (old.shape, old.dtype) != (item.shape, item.dtype) or not old.requires_grad:
-        return item.to(old.device)
-    old.detach().copy_(item)
+def _in_place(old: Any, new: Any, taken: set[int], seen: set[int]) -> Any:
+    """Containers and tensors keep their identity, since the program or an optimizer may hold them.
+
+    A tensor is replaced instead where its memory is `taken`, as after `best = model.state_dict()`.
+    """
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        is_own = isinstance(old, nn.Parameter) or (old.data_ptr() not in taken and old.is_contiguous())
+        if (old.shape, old.dtype) != (new.shape, new.dtype) or not is_own or not old.is_leaf:
+            return new.to(old.device)
+        taken.add(old.data_ptr())
+        old.detach().copy_(new)
+        return old
+    kind = next((each for each in (dict, list) if isinstance(old, each) and isinstance(new, each)), None)
+    if kind is None or id(old) in seen or (seen and type(old) is not type(new)):
+        return new
+    seen.add(id(old))
+    if kind is list:
+        old[:] = [
+            _in_place(old[at] if at < len(old) else None, item, taken, seen) for at, item in enumerate(new)
+        ]
+    else:
+        items = {key: _in_place(old.get(key), item, taken, seen) for key, item in new.items()}
+        old.clear()
+        old.update(items)
     return old
 
 
@@ -93,6 +112,7 @@ class Model(Saved):
         self.is_replicated = bool(self.prepared) or isinstance(value, DistributedDataParallel)
         inner = self.prepared.module() if self.prepared else value.module if self.is_replicated else value
         super().__init__(getattr(inner, "_orig_mod", inner))
+        self.is_replicated &= not getattr(self.value, "_ddp_params_and_buffers_to_ignore", None)
         # The class's own, since a strategy refuses the instance's.
         self._give, self._take = type(self.value).state_dict, type(self.value).load_state_dict
         is_standard = {"keep_vars", "kwargs"} & inspect.signature(self._give).parameters.keys()
@@ -100,6 +120,9 @@ class Model(Saved):
 
     def state(self) -> Any:
         return dict(self._give(self.value, **self._options))
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.value.parameters(), *self.value.buffers()]
 
     def shares(self, tensor: torch.Tensor) -> bool:
         # Buffers, such as batch norm's, follow each rank's own batches.
@@ -128,7 +151,7 @@ class Model(Saved):
         return tensors
 
     def load(self, state: Any) -> None:
-        filled = {id(each) for each in (*self.value.parameters(), *self.value.buffers())}
+        filled = set(map(id, self.tensors()))
         if rest := {key: each for key, each in state.items() if id(each) not in filled}:
             self._take(self.value, state) if len(rest) == len(state) else self._take(
                 self.value, rest, strict=False
@@ -148,29 +171,16 @@ class Optimizer(Saved):
         replicated = {
             id(each) for model in models if model.is_replicated for each in model.value.parameters()
         }
-        self._is_replicated = (
+        is_mixed = any(model.prepared and not model.is_replicated for model in models)
+        self._is_replicated = not is_mixed and (
             strategy.replicates_state if strategy else replicated.issuperset(map(id, self._parameters()))
         )
-        self._steps = self._steps_seen = 0
-        self._has_unused_gradients = False
-        self.value.register_step_post_hook(self._note_step)
-
-    def _note_step(self, *_: object) -> None:
-        self._steps += 1
-
-    def note_loop_step(self) -> None:
-        """A loop may accumulate by itself. It then has gradients, and has not stepped since it last came here."""
-        is_idle = self._steps == self._steps_seen and not (self.stepping and self.stepping.is_accumulating)
-        self._has_unused_gradients = is_idle and any(each.grad is not None for each in self._parameters())
-        self._steps_seen = self._steps
 
     def _parameters(self) -> list[torch.Tensor]:
         return [each for group in self.value.param_groups for each in group["params"]]
 
-    def is_accumulating(self) -> bool:
-        if self.stepping and (self.stepping.is_accumulating or self._zero):
-            return self.stepping.is_accumulating
-        return self._has_unused_gradients and self._steps == self._steps_seen
+    def has_gradients(self) -> bool:
+        return any(each.grad is not None for each in self._parameters())
 
     def state(self) -> Any:
         state = (
@@ -263,7 +273,7 @@ def adapt(objects: dict[str, Any]) -> dict[str, Saved]:
         elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
             adapted[name] = Saved(value)
         elif isinstance(value, dict | list):
-            adapted[name] = Plain(value)
+            adapted[name] = Plain(value, list(models.values()))
         else:
             hint = (
                 "use oarlock.torch.Loader"

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from oarlock import _native
 from oarlock.torch import _group
 from oarlock.torch._checkpoint import objects, spans, tree
 from oarlock.torch._checkpoint.objects import Misfit
 from oarlock.torch._checkpoint.reading import Reader
 from oarlock.torch._checkpoint.writing import Layout
 
-_SAMPLED_TENSORS = 32
 _SAMPLED_ELEMENTS = 8
 # No keyword argument can have these names.
 _GENERATORS, _METADATA = "(generators)", "(metadata)"
@@ -93,16 +93,16 @@ class State:
 
 
 def _differing(alike: dict[str, list[torch.Tensor]]) -> set[str]:
-    """Dividing them among the ranks would mix several models into one. A few elements of some tensors tell."""
+    """Dividing them among the ranks would mix several models into one. A few elements of each tensor tell."""
     marks = []
     for tensors in alike.values():
-        sampled = [
-            each for each in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1] if each.dtype in spans.DTYPES
-        ]
-        ends = [
-            each.detach().flatten()[-_SAMPLED_ELEMENTS:].contiguous().view(torch.uint8).tolist()
-            for each in sampled
-        ]
-        marks.append(hash((*(each.nbytes for each in tensors), *map(tuple, ends))))
+        ends: dict[torch.device, list[torch.Tensor]] = {}
+        for each in (each for each in tensors if each.dtype in spans.DTYPES and each.layout == torch.strided):
+            end = each.detach().flatten()[-_SAMPLED_ELEMENTS:].contiguous().view(torch.uint8)
+            ends.setdefault(each.device, []).append(end)
+        samples = [torch.cat(parts).cpu().numpy() for parts in ends.values()]
+        marks.append(
+            int(_native.hash_parts([repr([each.nbytes for each in tensors]).encode(), *samples])[:15], 16)
+        )
     by_object = zip(*_group.gather_integers(0, *marks), strict=True)
     return {name for name, own in zip(["", *alike], by_object, strict=True) if len(set(own)) > 1}
