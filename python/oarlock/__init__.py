@@ -3,6 +3,7 @@
 # Every rank and every command imports this package, so its names load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from oarlock import tensorflow as tensorflow
     from oarlock._context import Context, context
     from oarlock._errors import Cancelled, Fatal, IgnoreOutputs, OarlockError, TaskFailed
     from oarlock._files import Dir, File
@@ -26,6 +27,8 @@ else:
             if name in names:
                 globals()[name] = getattr(__import__(f"oarlock.{home}", fromlist=names), name)
                 return globals()[name]
+        if name == "tensorflow":
+            return __import__("oarlock.tensorflow", fromlist=["serve"])
         raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

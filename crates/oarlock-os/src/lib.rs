@@ -71,12 +71,12 @@ pub unsafe fn fork_orphan() -> io::Result<bool> {
     }
 }
 
-/// Ends the process with status 0 and no destructor run. What C code has written is flushed.
-pub fn exit_now() -> ! {
+/// Ends the process with no destructor run. What C code has written is flushed.
+pub fn exit_now(status: i32) -> ! {
     // SAFETY: a null stream stands for all streams, and `_exit` takes no pointer.
     unsafe {
         libc::fflush(std::ptr::null_mut());
-        libc::_exit(0)
+        libc::_exit(status)
     }
 }
 

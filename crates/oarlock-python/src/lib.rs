@@ -61,8 +61,8 @@ mod _native {
     }
 
     #[pyfunction]
-    fn exit_now() {
-        oarlock_os::exit_now()
+    fn exit_now(status: i32) {
+        oarlock_os::exit_now(status)
     }
 
     #[pyfunction]

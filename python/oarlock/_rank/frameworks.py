@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from oarlock._errors import Fatal
+from oarlock._rank import leaving
 
 
 def join(place: dict[str, Any]) -> None:
@@ -33,8 +34,7 @@ def join(place: dict[str, Any]) -> None:
 def _skip_farewell() -> None:
     """After an exception, JAX's own exit handler would wait for peers that are in a collective."""
     if hasattr(sys, "last_value"):
-        sys.stdout.flush()
-        os._exit(1)
+        leaving.now(1)
 
 
 def leave() -> None:

@@ -3,11 +3,12 @@
 import atexit
 import gc
 import json
+import logging
 import os
 import sys
 from typing import Any
 
-from oarlock._rank import fork, report, watcher
+from oarlock._rank import fork, leaving, report, watcher
 from oarlock._rank.channel import Channel
 from oarlock._rank.imports import Importer
 from oarlock._rank.libraries import origin_of
@@ -37,8 +38,7 @@ def serve() -> None:
     gc.enable()
     report.install(channel)
     fork.keep_sockets_in(boot["scratch"])
-    # What `preload` froze must be collected at the end, or libraries report it as leaked.
-    atexit.register(gc.unfreeze)
+    atexit.register(at_exit)
     shelf = Shelf()
     importer = Importer(shelf)
     startup_path, sys.path[:] = list(sys.path), program.path
@@ -67,6 +67,16 @@ def serve() -> None:
     importer.start(channel, request["reaches"])
     global current, brief
     current, brief = channel, request["brief"]
+
+
+def at_exit() -> None:
+    """It runs after the exit handlers of the program and its libraries."""
+    if (watcher.is_stopping or (report.has_reported and watcher.may_restart)) and current.is_ours:
+        # The next attempt is waiting.
+        logging.shutdown()
+        leaving.now(1)
+    # What `preload` froze must be collected at the end, or libraries report it as leaked.
+    gc.unfreeze()
 
 
 def _become_rank(request: Any, fds: list[int]) -> None:

@@ -301,7 +301,9 @@ class _Reader:
         package = name.partition(".")[0]
         if f"{name}.".startswith("oarlock.torch.") or (name == "oarlock" and "torch" in names):
             self._import("torch", [], certain)
-        origin = origin_of(package)[0] if package not in ("__main__", "oarlock") else "standard"
+        origin = (
+            origin_of(package)[0] if package not in ("__main__", "oarlock", "cloudpickle") else "standard"
+        )
         if origin == "own":
             return self._own_module(name, certain)
         self._note_reach(name, names)

@@ -12,17 +12,18 @@ from oarlock._rank.channel import Channel
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST = 100_000
+has_reported = False
 
 
 def install(channel: Channel) -> None:
-    print_exception, reported = sys.excepthook, False
+    print_exception = sys.excepthook
 
     def report() -> None:
-        nonlocal reported
+        global has_reported
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
         # Consoles and pytest set `last_value` too, for exceptions that did not reach the top.
-        if isinstance(error, BaseException) and not reported and not (trace and trace.tb_frame.f_back):
-            reported = True
+        if isinstance(error, BaseException) and not has_reported and not (trace and trace.tb_frame.f_back):
+            has_reported = True
             channel.send("raised", **_describe(error))
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

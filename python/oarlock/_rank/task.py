@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import gc
-import io
 import itertools
 import json
 import marshal
@@ -12,10 +11,10 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from oarlock import _client, _inputs, _native, _scope
+from oarlock import _client, _inputs, _scope
 from oarlock._code import constants, parcel
 from oarlock._errors import Fatal, IgnoreOutputs, OarlockError
-from oarlock._rank import frameworks, interpreter
+from oarlock._rank import frameworks, interpreter, leaving
 from oarlock._rank.program import read_header
 from oarlock._rank.sources import Sources
 from oarlock._task import Task
@@ -191,7 +190,7 @@ def main() -> None:
 def _exit(sources: Sources) -> NoReturn:
     """Python's own exit, less the taking apart of libraries, which costs a small job most of its time."""
     threading._shutdown()  # type: ignore[attr-defined]
-    atexit.unregister(gc.unfreeze)
+    atexit.unregister(interpreter.at_exit)
     atexit._run_exitfuncs()
     # So that the files that the task left open are flushed, and its objects finalised.
     for module in sys.modules["__main__"], *sources.modules:
@@ -199,11 +198,4 @@ def _exit(sources: Sources) -> NoReturn:
     del module
     sources.modules.clear()
     gc.collect()
-    for each in gc.get_objects():
-        if type(each) in (io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper):
-            with contextlib.suppress(Exception):
-                each.flush()
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
-            stream.flush()
-    _native.exit_now()
+    leaving.now(0)

@@ -19,6 +19,10 @@ _DUMP_NOW = 41
 _LEAST_SHARE = 0.02
 # How many a `Loader` has given out.
 batches = 0
+# The agent has told the rank to stop.
+is_stopping = False
+# A failure of this attempt is followed by another.
+may_restart = False
 
 
 def _seen(*_: object) -> None:
@@ -27,7 +31,7 @@ def _seen(*_: object) -> None:
 
 class _Watcher:
     def __init__(self, dump: int, place: dict[str, Any]) -> None:
-        self._dump = dump
+        self._dump, self._framework = dump, place["engine"]["framework"]
         self._main = _thread.get_ident()
         self._times, self._lines = (0.0, 0.0), dict[int, int]()
         # A thread that is inside PyTorch while Python shuts down aborts the process.
@@ -48,7 +52,17 @@ class _Watcher:
         with contextlib.suppress(OSError):
             while questions := self._connection.recv(4096):
                 for question in questions.split():
-                    desk.send(self._connection, self._answer(question))
+                    if question == b'"stopping"':
+                        self._stop()
+                    else:
+                        desk.send(self._connection, self._answer(question))
+
+    def _stop(self) -> None:
+        global is_stopping
+        is_stopping = True
+        # TensorFlow catches SIGTERM in native code, and then waits ten seconds for its peers.
+        if self._framework == "tensorflow" and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            os.kill(self._pid, signal.SIGKILL)
 
     def _answer(self, question: bytes) -> object:
         counts = self._collectives()
@@ -96,5 +110,7 @@ def start() -> None:
     dump, unappending = os.open(f"/proc/self/fd/{dump}", os.O_WRONLY | os.O_APPEND), dump
     os.close(unappending)
     faulthandler.register(_DUMP_NOW, dump)
-    if (place := desk.place())["engine"]["is_watched"]:
+    global may_restart
+    may_restart = (place := desk.place())["engine"]["may_restart"]
+    if place["engine"]["is_watched"]:
         _thread.start_new_thread(_Watcher(dump, place).serve, ())

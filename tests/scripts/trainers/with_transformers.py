@@ -1,8 +1,8 @@
+import glob
 import os
 
 import progress
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
 
 NAME = os.environ.get("MODEL", "distilbert/distilgpt2")
 
@@ -29,8 +29,13 @@ def train():
     )
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = Trainer(model, arguments, train_dataset=data, callbacks=[Progress()])
-    os.makedirs(arguments.output_dir, exist_ok=True)
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.output_dir))
+    # A save that was cut short lacks this file, which is written last.
+    whole = [
+        os.path.dirname(each) for each in glob.glob(f"{arguments.output_dir}/checkpoint-*/trainer_state.json")
+    ]
+    trainer.train(
+        resume_from_checkpoint=max(whole, key=lambda each: int(each.rpartition("-")[2]), default=None)
+    )
 
 
 if __name__ == "__main__":

@@ -167,6 +167,9 @@ impl<'a> Rank<'a> {
             // Timers round up to a millisecond, which a restart should not pay for.
             if let Some(stop) = stop.filter(|_| !self.signalled && signal_at <= Some(Instant::now())) {
                 self.signalled = true;
+                if stop.signal == Signal::TERM {
+                    self.node.watch.tell_of_stop(self.rank);
+                }
                 child.signal_group(stop.signal);
                 child.signal_group(Signal::CONT);
             }

@@ -154,6 +154,7 @@ impl Variables {
         let context = serde_json::json!({
             "engine": {
                 "horovod": horovod,
+                "may_restart": assignment.retries_used < self.spec.job.policy.retries,
                 "framework": gang.map(Gang::name),
                 "local_devices": self.local_devices(local_rank),
                 "desk": crate::desk::name(&self.spec),

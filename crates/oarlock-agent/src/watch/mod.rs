@@ -24,6 +24,8 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) enum Question {
     Pulse,
     Stacks,
+    /// It needs no answer.
+    Stopping,
 }
 
 /// From the thread of `oarlock._rank.watcher`.
@@ -83,6 +85,15 @@ impl Watch {
 
     pub(crate) fn excuse(&self, rank: u32) {
         self.ranks.borrow_mut().entry(rank).and_modify(|watched| watched.is_excused = true);
+    }
+
+    pub(crate) fn tell_of_stop(&self, rank: u32) {
+        self.ranks
+            .borrow()
+            .get(&rank)
+            .iter()
+            .flat_map(|watched| &watched.questions)
+            .for_each(|line| line.send(&Question::Stopping));
     }
 
     fn with<T>(&self, caller: Caller, act: impl FnOnce(&mut Watched) -> T) -> Option<T> {
