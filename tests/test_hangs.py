@@ -107,6 +107,10 @@ def test_tasks_have_stall_timeouts_and_stacks(project):
     """)
     run = project.start("oarlock", "run", "flow.py", "main")
     project.notes("up", 2)
+    until(
+        lambda: [job["status"] for job in project.show()["jobs"]] == ["failed", "running"],
+        "the store to know",
+    )
     assert "in waits" in project.oarlock("stacks", "last").out
     project.write("go", "")
     assert "is stuck: no progress for 1s" in run.finish().err

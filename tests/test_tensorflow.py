@@ -47,7 +47,7 @@ def test_roles_get_their_own_config_and_resources(project):
 
 def test_a_server_that_dies_fails_the_attempt_and_a_slow_evaluator_does_not(project):
     project.flow("""
-        @ol.task(gang=ol.TensorFlow(ps=1, evaluator=1, evaluator_timeout=0.2), retries=1)
+        @ol.task(gang=ol.TensorFlow(ps=1, evaluator=1, evaluator_timeout=0.2), retries=1, cache=True)
         def main():
             place = ol.context()
             assert place.attempt or place.role != "ps"
@@ -56,6 +56,7 @@ def test_a_server_that_dies_fails_the_attempt_and_a_slow_evaluator_does_not(proj
     """)
     assert "the evaluator is stopped" in project.oarlock("run", "flow.py", "main").err
     assert [each["failure"] and each["failure"]["rank"] for each in project.attempts()] == [1, None]
+    assert not project.result("main")["jobs"][0]["cached"]
 
 
 @pytest.mark.parametrize(
@@ -243,3 +244,51 @@ def test_jax_sums_and_trains_across_processes_and_restarts_warm(project, env, ki
     first, second = run["jobs"][0]["attempts"]
     assert (first["failure"]["kind"], first["failure"]["rank"]) == (kind, 1)
     assert all("jax" in each["preloaded"] for each in second["starts"])
+
+
+@frameworks
+def test_jax_arrays_keep_their_64_bits(project):
+    project.flow("""
+        import jax, jax.numpy as jnp
+
+        def make() -> jax.Array:
+            return jnp.array(2**40 + 1)
+
+        def add(x: jax.Array) -> jax.Array:
+            return x + 1
+
+        made = ol.task(make, env={"JAX_ENABLE_X64": "1"})()
+        jax.config.update("jax_enable_x64", True)
+        print(int(ol.task(add, gang=ol.Jax())(made)) - 2**40)
+    """)
+    assert project.run("python", "flow.py").out == "2\n"
+
+
+@frameworks
+def test_a_keras_model_of_one_s_own_class_travels(project):
+    project.flow("""
+        import keras, numpy as np
+
+        class Twice(keras.Model):
+            def call(self, x):
+                return 2 * x
+
+        @ol.task
+        def same(model: Twice) -> Twice:
+            return model
+
+        print(float(same(Twice())(np.ones(1))[0]))
+    """)
+    assert project.run("python", "flow.py").out == "2.0\n"
+
+
+def test_an_evaluator_neither_hides_a_stall_nor_gets_the_blame(project):
+    project.flow("""
+        @ol.task(gang=ol.TensorFlow(evaluator=1), stall_timeout=1)
+        def main():
+            while ol.context().role == "evaluator":
+                sorted(map(lambda x: -x, range(999)))
+            probe.wait_for("never")
+    """)
+    failure = project.result("main", status=1)["jobs"][0]["failure"]
+    assert (failure["kind"], failure["rank"]) == ("hang", 0)

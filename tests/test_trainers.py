@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import until
+from harness import reserved_port, until
 from test_strategies import shared_extensions  # noqa: F401
 
 
@@ -47,8 +47,8 @@ STATE = """
             (place.statedir / f"0-{place.rank}").unlink()
         probe.note("up")
         probe.wait_for_notes("up", 2 * place.attempt + 2)
-        if "WAITS" in os.environ:
-            probe.wait_for("never")
+        while "WAITS" in os.environ:
+            (place.statedir / "log").write_text(str(__import__("time").sleep(0.1)))
         assert place.attempt > 1
         return sorted(f"{each.name}={each.read_text() if each.is_file() else ''}" for each in place.statedir.iterdir())
 """
@@ -69,7 +69,7 @@ def test_the_state_directory_lasts_through_attempts_and_resumes(project):
 
 
 @pytest.mark.s3
-def test_state_reaches_the_bucket_while_the_job_runs(project):
+def test_state_reaches_the_bucket_while_the_job_runs_and_a_log_grows(project):
     project.flow(STATE.replace("place.attempt > 1", "True"))
     project.start("oarlock", "run", "flow.py", "main", env={"WAITS": "1"})
     project.notes("up", 2)
@@ -80,3 +80,34 @@ def test_state_reaches_the_bucket_while_the_job_runs(project):
     project.store.move_to_another_machine()
     project.oarlock("resume", "last")
     assert project.show()["result"] == ["1-0=0", "1-1=1", "empty="]
+
+
+@pytest.mark.s3
+def test_machines_see_each_other_s_state_in_the_next_attempt(project):
+    project.write(
+        "job.py",
+        """
+        import oarlock as ol, probe
+        place = ol.context()
+        probe.note("seen", names=sorted(each.name for each in place.statedir.iterdir()))
+        probe.wait_for_notes("seen", 2 * place.attempt + 2)
+        (place.statedir / f"of-{place.rank}").write_text("x")
+        probe.note("written")
+        probe.wait_for_notes("written", 2)
+        assert place.attempt
+        """,
+    )
+    with reserved_port() as port:
+        command = "oarlock", "launch", "--nnodes=2", f"--master-port={port}", "--max-restarts=1"
+        nodes = [
+            project.start(
+                *command,
+                f"--node-rank={rank}",
+                "job.py",
+                env={"XDG_CACHE_HOME": str(project.base / str(rank))},
+            )
+            for rank in range(2)
+        ]
+        for node in nodes:
+            node.finish()
+    assert [note["names"] for note in project.notes("seen")] == [[], [], ["of-0", "of-1"], ["of-0", "of-1"]]

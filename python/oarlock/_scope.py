@@ -15,6 +15,7 @@ from oarlock._inputs import Inputs, Stored, store
 from oarlock._job import Job
 from oarlock._rank.reads import place_of
 from oarlock._task import Task
+from oarlock._values import frameworks
 from oarlock._values.contents import Contents
 from oarlock._values.digest import digest_of
 from oarlock._values.storage import Json, Storage
@@ -109,8 +110,10 @@ class Scope:
             before, now = self.driver.variables, _client.variables()
             definition = task._options.request() | {
                 "env": {os.fsdecode(name): os.fsdecode(value) for name, value in now.items() - before.items()}
+                | frameworks.variables()
                 | dict(task._options.env),
-                "parts": code.parts,
+                "parts": {f"env {name}": value for name, value in frameworks.variables().items()}
+                | code.parts,
                 "code": self._write(code),
                 "setting": {
                     "directory": os.getcwd(),

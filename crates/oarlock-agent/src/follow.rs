@@ -73,6 +73,10 @@ impl Agent {
                         chores.spawn_local(async move { node.reports.send(&Report::Saw(node.watch.inspect().await)) });
                     }
                     Some(Order::Say(message)) => self.notices.warn(message),
+                    Some(Order::Unfinished(message)) => {
+                        entry.is_unfinished = true;
+                        self.notices.warn(message);
+                    }
                     Some(Order::Stacks(text)) => _ = stacks.send_replace(text),
                     Some(Order::Heartbeat) => {}
                     Some(Order::Release) if is_host => {

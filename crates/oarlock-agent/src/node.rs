@@ -27,6 +27,7 @@ pub(crate) struct Entry {
     pub(crate) is_ours: bool,
     /// The first coordinator has this store too, so the nodes can choose another in it.
     pub(crate) is_shared: bool,
+    pub(crate) is_unfinished: bool,
 }
 
 impl Agent {
@@ -150,7 +151,8 @@ impl Agent {
         };
         if let Some(call) = spec.job.call() {
             let mut products = host.products.take();
-            products.is_unlike_its_key |= node.keeper.is_foreign() || state.is_inherited.get();
+            products.is_unlike_its_key |=
+                node.keeper.is_foreign() || state.is_inherited.get() || entry.is_unfinished;
             self.record(&entry, products.settle(&spec.job, call, &outcome, store, &self.notices).await);
         }
         self.record(&entry, Event::Ended { outcome });
@@ -178,7 +180,7 @@ impl Agent {
             let (key, holds, term) = (call.key.clone(), call.holds.clone(), spec.job.policy.term());
             self.records.record(Some(&call.job), Event::Taken { key, holds, term });
         }
-        Some(Entry { id: call.job.clone(), run, is_ours, is_shared: false })
+        Some(Entry { id: call.job.clone(), run, is_ours, ..Entry::default() })
     }
 
     async fn begin_script(&mut self, spec: &NodeSpec, store: Option<&Store>, meeting: &Meeting) -> Entry {

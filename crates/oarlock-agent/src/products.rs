@@ -39,7 +39,7 @@ pub(crate) struct Products {
     values: BTreeMap<u32, (Option<Value>, bool)>,
     /// What any of them used.
     uses: Uses,
-    /// The job has run at another size than its key says, or from checkpoints that another call made.
+    /// The job has run at another size than its key says, from checkpoints that another call made, or not to its end.
     pub(crate) is_unlike_its_key: bool,
 }
 

@@ -36,17 +36,17 @@ enum Command {
     /// List runs, newest first
     Ls(ls::Args),
     /// Describe a run or a job: its result, why it missed the cache, and why it failed
-    Show(show::Args),
+    Show(lookup::Query),
     /// Print what a run's ranks wrote
     Logs(logs::Args),
     /// Print where each rank of a running job is, with identical stacks grouped
-    Stacks(stacks::Args),
+    Stacks(lookup::Query),
     /// Copy a result with its files and arrays, or the weights of a checkpoint, into a directory
     Get(get::Args),
     /// Wait for a run to end, and give its result
-    Wait(steer::WaitArgs),
+    Wait(lookup::Query),
     /// Stop a run or a job
-    Cancel(steer::WaitArgs),
+    Cancel(lookup::Query),
     /// Go on with a run, with today's code and without repeating what it finished
     Resume(run::ResumeArgs),
     /// Remove runs or jobs that have ended

@@ -31,6 +31,15 @@ pub(crate) struct Target {
     place: Where,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct Query {
+    #[command(flatten)]
+    pub(crate) target: Target,
+    /// Print one JSON value
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
 /// A run, or one of its jobs.
 pub(crate) struct Found {
     pub(crate) run: Run,

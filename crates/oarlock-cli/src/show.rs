@@ -5,22 +5,13 @@ use std::io::{self, Write};
 use oarlock_store::{Account, AttemptView, JobView, RunView, Status};
 use oarlock_types::{FailureKind, NodeStart, Restored, StartMode, counted, duration, short_job_id};
 
-use crate::lookup::{Target, local_time, print_json, took};
+use crate::lookup::{Query, local_time, print_json, took};
 use crate::{Error, printable};
 
 const MOST_JOBS: usize = 40;
 const LONGEST_VALUE: usize = 400;
 
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    #[command(flatten)]
-    target: Target,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-}
-
-pub(crate) fn run(args: &Args) -> Result<(), Error> {
+pub(crate) fn run(args: &Query) -> Result<(), Error> {
     let found = args.target.find()?;
     let mut run = found.view;
     run.describe(&found.run.store);

@@ -6,21 +6,12 @@ use std::time::{Duration, Instant};
 use oarlock_store::Status;
 use oarlock_types::short_job_id;
 
-use crate::lookup::{Target, print_json};
+use crate::lookup::{Query, print_json};
 use crate::{Error, printable};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    #[command(flatten)]
-    target: Target,
-    /// Print one JSON list, with each job's stacks as text
-    #[arg(long)]
-    json: bool,
-}
-
-pub(crate) fn run(args: &Args) -> Result<(), Error> {
+pub(crate) fn run(args: &Query) -> Result<(), Error> {
     let mut found = args.target.find()?;
     let running = found.view.jobs.iter().filter(|job| job.status == Status::Running);
     let mut jobs: Vec<_> = running.map(|job| (job.id.clone(), job.task.clone(), None)).collect();

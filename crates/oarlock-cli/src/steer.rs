@@ -6,17 +6,8 @@ use std::time::Duration;
 use oarlock_store::{Collection, Status};
 use oarlock_types::{counted, duration, size};
 
-use crate::lookup::{Found, Target, Where, print_json};
+use crate::lookup::{Found, Query, Where, print_json};
 use crate::{Ending, Error, print_error, printable, show};
-
-#[derive(clap::Args)]
-pub(crate) struct WaitArgs {
-    #[command(flatten)]
-    target: Target,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-}
 
 #[derive(clap::Args)]
 pub(crate) struct RmArgs {
@@ -45,7 +36,7 @@ pub(crate) struct GcArgs {
     place: Where,
 }
 
-pub(crate) fn wait(args: &WaitArgs) -> Result<Ending, Error> {
+pub(crate) fn wait(args: &Query) -> Result<Ending, Error> {
     let mut found = args.target.find()?;
     found.wait()?;
     found.view.describe(&found.run.store);
@@ -61,7 +52,7 @@ pub(crate) fn wait(args: &WaitArgs) -> Result<Ending, Error> {
     Ok(Ending::FailedRun)
 }
 
-pub(crate) fn cancel(args: &WaitArgs) -> Result<(), Error> {
+pub(crate) fn cancel(args: &Query) -> Result<(), Error> {
     let mut found = args.target.find()?;
     let had_ended = found.view.status.has_ended();
     if !had_ended {

@@ -79,12 +79,16 @@ impl Attempt {
                 .insert(*id, Member { name: join.name.clone(), ranks: first_rank..first_rank + join.ranks });
             first_rank += join.ranks;
         }
+        let (evidence, mut vigil) = (Evidence::new(world_size, &policy.duties), Vigil::default());
+        // An evaluator's work is no sign that training goes on.
+        let evaluators = members.iter().filter(|(_, member)| evidence.follows(member.ranks.start));
+        evaluators.for_each(|(node, _)| vigil.paced(*node, Pace::Quiet));
         Self {
             number,
-            evidence: Evidence::new(world_size, &policy.duties),
+            evidence,
             gang: Nodes::new(members.keys().copied().collect()),
             busy: members.keys().copied().collect(),
-            vigil: Vigil::default(),
+            vigil,
             stall_timeout: policy.stall_timeout,
             stall_warning: policy.stall_warning,
             has_checkpointer: false,
@@ -137,7 +141,7 @@ impl Attempt {
                         "the job has succeeded, but rank {rank} then {}\n{}",
                         fault.summary, fault.detail
                     );
-                    out.push(Command::Send(NodeId::HOST, Order::Say(text.trim_end().into())));
+                    out.push(Command::Send(NodeId::HOST, Order::Unfinished(text.trim_end().into())));
                 }
                 self.evidence.faulted(rank, fault)
             }
@@ -147,7 +151,7 @@ impl Attempt {
             Report::Serving { rank } if member.ranks.contains(&rank) => self.evidence.serves(rank),
             Report::Checkpointing => self.has_checkpointer = true,
             Report::Parked => self.parked += 1,
-            Report::Paced(pace) => self.vigil.paced(node, pace),
+            Report::Paced(pace) if !self.evidence.follows(member.ranks.start) => self.vigil.paced(node, pace),
             Report::Saw(mut sightings) => {
                 sightings.retain(|each| member.ranks.contains(&each.rank));
                 self.vigil.saw(node, sightings);
@@ -214,11 +218,14 @@ impl Attempt {
     /// All ranks that must finish have. Servers are stopped, and an evaluator is given its time.
     fn round_off(&mut self, now: Duration, out: &mut Vec<Command>) {
         let (afterwork, is_first) = (self.evidence.afterwork(), self.afterwork_until.is_none());
-        let until = *self.afterwork_until.get_or_insert(now + afterwork.unwrap_or_default());
-        if let Some(time) = afterwork.filter(|_| now >= until) {
-            let text =
-                format!("the evaluator is stopped, {} after the workers finished", duration::brief(time));
-            out.push(Command::Send(NodeId::HOST, Order::Say(text)));
+        let until = *self.afterwork_until.get_or_insert(
+            (now + afterwork.unwrap_or_default()).min(self.time_limit.map_or(Duration::MAX, |(at, _)| at)),
+        );
+        if afterwork.is_some() && now >= until {
+            out.push(Command::Send(
+                NodeId::HOST,
+                Order::Unfinished("the evaluator is stopped, since its time is up".into()),
+            ));
         }
         if afterwork.is_none() || now >= until {
             self.stop(Signal::TERM, now, out);
@@ -243,7 +250,7 @@ impl Attempt {
         if std::mem::take(&mut self.vigil.is_asked) {
             out.push(Command::Send(NodeId::HOST, Order::Stacks(hang::grouped(&sightings, None, usize::MAX))));
         }
-        sightings.retain(|each| self.evidence.is_running(each.rank));
+        sightings.retain(|each| self.evidence.is_running(each.rank) && !self.evidence.follows(each.rank));
         let node_of = |rank| node_of(&self.members, rank);
         if has_settled || (has_stalled && self.evidence.has_symptoms()) {
             self.evidence.blame_the_absent(&sightings, node_of);

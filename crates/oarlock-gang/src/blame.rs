@@ -82,6 +82,10 @@ impl Evidence {
         self.helpers.get(&rank).copied().unwrap_or_default()
     }
 
+    pub(crate) fn follows(&self, rank: u32) -> bool {
+        matches!(self.duty(rank), Duty::Follow(_))
+    }
+
     /// The longest time that a rank which is still running may take after the others.
     pub(crate) fn afterwork(&self) -> Option<Duration> {
         let time = |(rank, duty): (&u32, &Duty)| {
@@ -161,7 +165,9 @@ impl Evidence {
 
     pub(crate) fn result_rank(&self) -> Option<u32> {
         self.ranks()
-            .find(|(_, fate)| matches!(fate, Fate::Finished { has_result: true }))
+            .find(|(rank, fate)| {
+                matches!(fate, Fate::Finished { has_result: true }) && self.duty(*rank) != Duty::Serve
+            })
             .map(|(rank, _)| rank)
     }
 

@@ -15,6 +15,8 @@ use crate::objects::{Bucket, Objects, absent_is_none, side_by_side};
 
 const LISTS: &str = "lists";
 const FILES: &str = "files";
+/// A log that never stops growing must not keep checkpoints from the bucket.
+const MOST_RESTLESS: u32 = 5;
 
 /// A file's size and time of writing. `None` is a directory.
 type Stamp = Option<(u64, SystemTime)>;
@@ -34,6 +36,8 @@ pub struct State {
     /// What other machines have written.
     theirs: BTreeMap<PathBuf, Stamp>,
     last_seen: BTreeMap<PathBuf, Stamp>,
+    /// How many looks in a row have found a change.
+    restless: u32,
 }
 
 impl State {
@@ -46,18 +50,19 @@ impl State {
             own,
             theirs,
             last_seen,
+            restless: 0,
         }
     }
 
     fn look(&self) -> io::Result<BTreeMap<PathBuf, Stamp>> {
         let mut found = BTreeMap::new();
-        // Trainers remove old checkpoints meanwhile.
-        for entry in walkdir::WalkDir::new(&self.path).follow_links(true).min_depth(1).into_iter().flatten() {
-            if let Some(about) =
-                absent_is_none(entry.path().metadata())?.filter(|about| about.is_dir() || about.is_file())
-            {
+        for entry in walkdir::WalkDir::new(&self.path).follow_links(true).min_depth(1) {
+            let described = entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path())));
+            // Trainers remove old checkpoints meanwhile.
+            let described = absent_is_none(described.map_err(io::Error::from))?;
+            if let Some((about, path)) = described.filter(|(about, _)| about.is_dir() || about.is_file()) {
                 let stamp = about.is_file().then_some((about.len(), about.modified()?));
-                found.insert(entry.path().strip_prefix(&self.path).map_err(io::Error::other)?.into(), stamp);
+                found.insert(path.strip_prefix(&self.path).map_err(io::Error::other)?.into(), stamp);
             }
         }
         Ok(found)
@@ -106,39 +111,42 @@ impl State {
         Ok(has_any)
     }
 
-    /// While ranks `are_running`, it does nothing unless all is as it was at the last call.
+    /// While ranks `are_running`, it waits a few calls for all files to stop changing, and then sends those that have.
     pub fn send(&mut self, are_running: bool) -> io::Result<()> {
         let Some(bucket) = &self.bucket else { return Ok(()) };
         let found = self.look()?;
-        let is_settled = std::mem::replace(&mut self.last_seen, found.clone()) == found || !are_running;
+        let before = std::mem::replace(&mut self.last_seen, found.clone());
+        self.restless = if before == found || !are_running { 0 } else { (self.restless + 1) % MOST_RESTLESS };
         let ours: Vec<_> =
             found.iter().filter(|(name, stamp)| self.theirs.get(*name) != Some(stamp)).collect();
-        let known = |name: &PathBuf, stamp: &Stamp| self.own.get(name).filter(|own| own.stamp == *stamp);
-        let is_unchanged =
-            ours.len() == self.own.len() && ours.iter().all(|(name, stamp)| known(name, stamp).is_some());
-        if !is_settled || is_unchanged || !self.path.exists() {
+        let is_known =
+            |(name, stamp): &(&PathBuf, &Stamp)| self.own.get(*name).is_some_and(|own| own.stamp == **stamp);
+        if self.restless > 0
+            || (ours.len() == self.own.len() && ours.iter().all(is_known))
+            || !self.path.exists()
+        {
             return Ok(());
         }
-        let sent = side_by_side(bucket.width() / 4, &ours, |(name, stamp)| {
-            if let Some(file) = known(name, stamp) {
-                return Ok(((*name).clone(), file.clone()));
-            }
+        let is_still = |(name, stamp): &(&PathBuf, &Stamp)| !are_running || before.get(*name) == Some(stamp);
+        let due: Vec<_> = ours.iter().copied().filter(|file| !is_known(file) && is_still(file)).collect();
+        let sent = side_by_side(bucket.width() / 4, &due, |(name, stamp)| {
             let object = format!("{FILES}/{}/{}", self.list, crate::unique_name()?);
             if let Some((size, _)) = stamp {
                 bucket.upload(&object, File::open(self.path.join(name))?, *size)?;
             }
-            Ok(((*name).clone(), Stored { stamp: **stamp, object }))
+            io::Result::Ok(Stored { stamp: **stamp, object })
         });
-        // What was added meanwhile does no harm, and a slow line must not keep all checkpoints from the bucket.
-        let after = self.look()?;
-        let has_changed = |name: &PathBuf| after.get(name) != found.get(name);
-        if are_running && found.keys().any(has_changed) {
-            self.own.extend(sent.into_iter().flatten().filter(|(name, _): &(PathBuf, _)| !has_changed(name)));
-            // Its list is behind now, so the next call must not find it unchanged.
-            self.own.insert(PathBuf::new(), Stored { stamp: None, object: String::new() });
-            return Ok(());
+        // A file that is changing keeps the version that the bucket has.
+        let (after, mut own) = (self.look()?, self.own.clone());
+        let mut is_whole = ours.iter().all(|(name, _)| !are_running || before.contains_key(*name));
+        for ((name, stamp), stored) in due.into_iter().zip(sent) {
+            match after.get(name) == Some(stamp) {
+                true => _ = own.insert(name.clone(), stored?),
+                false => is_whole &= after.contains_key(name),
+            }
         }
-        let own = sent.into_iter().collect::<io::Result<BTreeMap<_, _>>>()?;
+        // What was removed stays until that which replaces it is there.
+        own.retain(|name, _| !is_whole || ours.binary_search_by_key(&name, |(name, _)| name).is_ok());
         bucket.put(&format!("{LISTS}/{}", self.list), &serde_json::to_vec(&own)?)?;
         let (needed, dir): (HashSet<_>, _) =
             (own.values().map(|file| &file.object).collect(), format!("{FILES}/{}", self.list));

@@ -159,6 +159,8 @@ pub enum Order {
     Term(u32),
     Say(String),
     Stacks(String),
+    /// Like `Say`, for a job that succeeds with a part of its work undone, and so is not cached.
+    Unfinished(String),
     Heartbeat,
 }
 

@@ -118,9 +118,10 @@ class _Rank:
             contents = Contents(self.scope.storage)
             stored = _inputs.store_result(result, f"{name}()", contents)
             for data in contents.data:
-                if not data.copy and data.location.startswith(os.path.dirname(self.place["workdir"])):
+                passing = os.path.dirname(self.place["workdir"]), self.place["_statedir"]
+                if not data.copy and data.location.startswith(passing):
                     raise ValueError(
-                        f"{name}(): {data.name} is in the job's workdir, which goes with the job; leave out copy=False"
+                        f"{name}(): {data.name} is in the job's workdir or statedir, which goes with the job; leave out copy=False"
                     )
         except (TypeError, ValueError, FileNotFoundError) as error:
             if self.place["rank"] == 0:

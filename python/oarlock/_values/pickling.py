@@ -12,6 +12,8 @@ from typing import IO, Any
 
 import cloudpickle
 
+from oarlock._values import frameworks
+
 _LRU_CACHE = type(functools.cache(id))
 _DEEPEST_SEARCH = 8
 
@@ -72,6 +74,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is functools.cached_property:
             # In Python 3.11 it holds a lock.
             return type(obj), (obj.func,), {"attrname": obj.attrname}
+        if special := frameworks.reduce(obj):
+            return special
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and vars(obj).get("__slots__") and reduced is not NotImplemented:
             # cloudpickle's copy would keep its attributes in a `__dict__`, which the class itself lacks.

@@ -213,9 +213,12 @@ impl Console {
         self.flush()
     }
 
-    /// A line of Oarlock's own.
+    /// Oarlock's own words. Further lines are indented, so that no name in them can pass for a message.
     pub fn say(&mut self, message: &str) -> io::Result<()> {
-        self.print(&format!("oarlock: {}", message.replace(char::is_control, " ")))
+        self.print(&format!(
+            "oarlock: {}",
+            message.replace(|c: char| c.is_control() && c != '\n', " ").replace('\n', "\n  ")
+        ))
     }
 
     /// Shows progress bars, and prompts where another rank's line cannot spoil them.
