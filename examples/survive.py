@@ -33,7 +33,8 @@ def train(data: ol.File, epochs: int, kill_at: int | None) -> Weights:
         nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10)
     )
     model, optimizer = prepare(net, torch.optim.Adam(net.parameters(), lr=0.005))
-    loader = Loader(ol.Table(data, columns=["image", "label"]), batch_size=16, shuffle=True)
+    # Batch norm needs two samples on each rank, and the last five would not give that.
+    loader = Loader(ol.Table(data, columns=["image", "label"]), batch_size=16, shuffle=True, drop_last=True)
     progress = {"steps": 0}
     checkpoints = Checkpointer(model=model, optimizer=optimizer, loader=loader, progress=progress, every=10)
     if restored := checkpoints.restore():

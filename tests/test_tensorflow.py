@@ -164,7 +164,7 @@ FIT = """
         place = ol.context()
         strategy = tf.distribute.MultiWorkerMirroredStrategy() if is_distributed else tf.distribute.get_strategy()
         with strategy.scope():
-            model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+            model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(), keras.layers.Dense(1, kernel_initializer="zeros")])
             model.compile(keras.optimizers.SGD(), "mse")
 
         def crash(epoch, _):

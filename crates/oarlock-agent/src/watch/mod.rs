@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::desk::Caller;
 use crate::rank::Node;
 
-/// A watcher needs the GIL, which a running rank hands over within milliseconds.
+/// A watcher needs the GIL. It gets that within milliseconds, unless the rank holds it or keeps taking it straight back.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Serialize)]
@@ -145,21 +145,16 @@ impl Watch {
             if latest.is_none() || latest != std::mem::replace(&mut mark, latest) {
                 moved_at = Instant::now();
             }
-            let mut running = ranks.values_mut().filter(|rank| rank.child.is_running());
-            let is_stuck = running.by_ref().fold(false, |is_stuck, rank| {
-                if rank.is_excused {
-                    // A tick is 10 ms, and an idle server uses a few in a hundred.
-                    moved_at = if rank.new_ticks() * 100 > period.as_millis() as u64 + 100 {
-                        Instant::now()
-                    } else {
-                        moved_at
-                    };
-                    return is_stuck;
+            let mut is_stuck = false;
+            for rank in ranks.values_mut().filter(|rank| rank.child.is_running()) {
+                if !rank.is_excused {
+                    rank.take_pulse();
+                    let is_judged = rank.questions.is_some() || policy.stall_timeout.is_some();
+                    is_stuck |= is_judged && rank.computed_at.elapsed() >= limit;
+                } else if rank.has_served(period) {
+                    moved_at = Instant::now();
                 }
-                rank.take_pulse();
-                let is_judged = rank.questions.is_some() || policy.stall_timeout.is_some();
-                is_stuck || (is_judged && rank.computed_at.elapsed() >= limit)
-            });
+            }
             let now = match (moved_at.elapsed() >= limit, is_stuck) {
                 (false, _) => Pace::Moving,
                 (true, false) => Pace::Quiet,
@@ -194,6 +189,11 @@ impl Watched {
         }
     }
 
+    /// A tick is 10 ms, and an idle server uses a few in a hundred.
+    fn has_served(&mut self, period: Duration) -> bool {
+        self.new_ticks() * 100 > period.as_millis() as u64 + 100
+    }
+
     fn new_ticks(&mut self) -> u64 {
         let ticks = oarlock_os::cpu_ticks(self.child.pid);
         ticks.abs_diff(std::mem::replace(&mut self.cpu_ticks, ticks))
@@ -202,7 +202,7 @@ impl Watched {
     fn sight(&mut self, rank: u32) -> impl Future<Output = Sighting> + use<> {
         let (pid, (inspector, answer)) = (self.child.pid, oneshot::channel());
         let (is_stopped, dump) = (oarlock_os::is_stopped(pid), stacks::Dump::emptied(pid));
-        let is_blocked = oarlock_os::waits_for_thread(pid);
+        let (is_blocked, mark) = (oarlock_os::waits_for_thread(pid), oarlock_os::io_mark(pid));
         let asked = self
             .questions
             .as_ref()
@@ -214,13 +214,12 @@ impl Watched {
                 _ if is_stopped => (Responsiveness::Stopped, None),
                 Ok(Ok(collectives)) => (Responsiveness::Running, collectives),
                 answer => {
+                    // Each brief release, as for a `print`, starts the watcher's wait for the GIL anew.
+                    let is_running = answer.is_ok() || oarlock_os::io_mark(pid) != mark;
                     if let Some(dump) = &dump {
                         dump.force().await;
                     }
-                    (
-                        if answer.is_ok() { Responsiveness::Running } else { Responsiveness::Unresponsive },
-                        None,
-                    )
+                    (if is_running { Responsiveness::Running } else { Responsiveness::Unresponsive }, None)
                 }
             };
             Sighting {

@@ -31,13 +31,7 @@ impl Dump {
 
     /// Needs no GIL.
     pub(super) async fn force(&self) {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-        let caught = status
-            .lines()
-            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
-        if caught.unwrap_or_default() >> (DUMP_NOW.0 - 1) & 1 == 0
-            || !oarlock_os::send_signal(self.pid, DUMP_NOW)
-        {
+        if !oarlock_os::has_handler(self.pid, DUMP_NOW) || !oarlock_os::send_signal(self.pid, DUMP_NOW) {
             return;
         }
         let mut size = 0;
