@@ -5,25 +5,35 @@ BIN := $(abspath $(VENV))/bin
 # Without compiled bytecode, importing PyTorch takes twice as long.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates python -type f -not -name '*.pyc')
+in_slurm = bed=$$(mktemp -d); trap 'tests/beds/slurm down $$bed' EXIT; tests/beds/slurm up $$bed && \
+	tests/beds/slurm exec $$bed $(1)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-s3 quick lint format bench install
+.PHONY: demo test test-s3 test-slurm quick lint format bench bench-slurm install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/survive.py
 
 test: $(VENV)/.dev install $(VENV)/.horovod
 	cargo test --workspace --locked --quiet
-	$(BIN)/pytest -n 2 -m 'not s3' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not s3 and not slurm' $(PYTEST_ARGS)
 
 # The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
 test-s3: $(VENV)/.dev install
 	bed=$$(mktemp -d); trap 'tests/beds/s3 down $$bed' EXIT; tests/beds/s3 up $$bed && \
 	tests/beds/s3 exec $$bed $(BIN)/pytest -n 2 --s3 -m 'stores or s3' $(PYTEST_ARGS)
 
+# A test may take a whole cluster down, so each file has its own. Needs root and Debian.
+test-slurm: $(VENV)/.dev install $(VENV)/.horovod
+	$(call in_slurm,true)
+	$(MAKE) --jobs=2 --output-sync --keep-going $(patsubst tests/%.py,%.slurm,$(wildcard tests/test_slurm*.py))
+
+%.slurm:
+	$(call in_slurm,$(BIN)/pytest --slurm --basetemp=$$bed/tmp tests/$*.py $(PYTEST_ARGS))
+
 # The tests that import no large library.
 quick: $(VENV)/.dev install
-	$(BIN)/pytest -n 2 -m 'not frameworks and not s3' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not frameworks and not s3 and not slurm' $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	cargo fmt --all --check
@@ -39,6 +49,9 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev install $(VENV)/.horovod $(addprefix $(VENV)/peers/,flytekit flyte metaflow)
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
+
+bench-slurm: $(VENV)/.dev install
+	$(call in_slurm,$(BIN)/python benchmarks/run.py --only slurm $(BENCH_ARGS))
 
 install: $(VENV)/.wheel
 

@@ -31,8 +31,8 @@ def main(progress_file: str, steps: int) -> None:
         optimizer.step()
         print(f"step {step} loss {loss.item():.4f}")
         os.write(progress, f"{attempt} {rank} {os.getpid()} {step} {time.monotonic()}\n".encode())
-    time.sleep(3600)
 
 
 if __name__ == "__main__":
     main(sys.argv[1], int(sys.argv[2]))
+    time.sleep(float(sys.argv[3]) if sys.argv[3:] else 3600)

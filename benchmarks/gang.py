@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,35 +27,34 @@ class Step(NamedTuple):
 
 
 class Gang:
-    def __init__(self, launcher: str, ranks: int, steps: int, restarts: int, directory: Path) -> None:
-        self.ranks = ranks
+    """`command` has its ranks write to the file `progress` in `directory`."""
+
+    def __init__(self, command: list[str], env: dict[str, str], ranks: int, directory: Path) -> None:
+        self.ranks, self.directory = ranks, directory
         self._steps: list[Step] = []
         self._path = directory / "progress"
         self._path.touch()
         self._read = 0
-        env = {**os.environ, "OARLOCK_STORE": str(directory / "store"), "TMPDIR": str(directory)}
-        flags = ["--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
-        if launcher == "oarlock":
-            command = [str(BIN / "oarlock"), "launch", *flags]
-        elif launcher == "torchrun":
-            command = [str(BIN / "torchrun"), *flags]
-            if restarts:
-                # Its best settings: it notices a death sooner, and its shared store often fails a restart.
-                command += ["--monitor-interval=0.01"]
-                env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        else:
-            command = [sys.executable, "-u"]
-            env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
-            env |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
-        command += [str(SCRIPT), str(self._path), str(steps)]
+        env = {**os.environ, "OARLOCK_STORE": str(directory / "store"), "TMPDIR": str(directory), **env}
         with (directory / "output").open("w") as output:
             self.started = time.monotonic()
-            self.process = psutil.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
+            self.process = subprocess.Popen(
+                command, env=env, cwd=directory, stdout=output, stderr=subprocess.STDOUT
+            )
 
     def reach(self, attempt: int, step: int) -> list[Step]:
         """Waits until every rank has finished this step."""
+        return self._wait(lambda each: (each.attempt, each.step) == (attempt, step))
+
+    def reach_after(self, moment: float) -> list[Step]:
+        """The first step of the next attempt. Under torchrun, nodes count attempts differently."""
+        return self._wait(lambda each: each.step == 0 and each.time > moment)
+
+    def _wait(self, is_wanted: Callable[[Step], bool]) -> list[Step]:
         deadline = time.monotonic() + PATIENCE
-        while time.monotonic() < deadline and self.process.poll() is None:
+        is_running = True
+        while time.monotonic() < deadline and is_running:
+            is_running = self.process.poll() is None
             with self._path.open() as progress:
                 progress.seek(self._read)
                 text = progress.read()
@@ -64,22 +63,39 @@ class Gang:
             self._read += len(text)
             for *numbers, moment in map(str.split, text.splitlines()):
                 self._steps.append(Step._make([*map(int, numbers), float(moment)]))
-            done = [each for each in self._steps if (each.attempt, each.step) == (attempt, step)]
+            done = list(filter(is_wanted, self._steps))
             if len(done) == self.ranks:
                 return done
             # The ranks take the times themselves, so looking seldom costs no precision.
             time.sleep(0.25)
         output = self._path.with_name("output").read_text()[-2000:]
-        raise RuntimeError(f"attempt {attempt} did not reach step {step}:\n{output}")
+        raise RuntimeError(f"the ranks did not reach their step:\n{output}")
 
     def processes(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
+        launcher = psutil.Process(self.process.pid)
+        return [launcher, *launcher.children(recursive=True)]
+
+
+def _command(launcher: str, ranks: int, restarts: int) -> tuple[list[str], dict[str, str]]:
+    flags = ["--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
+    if launcher == "oarlock":
+        return [str(BIN / "oarlock"), "launch", *flags], {}
+    if launcher == "torchrun" and restarts:
+        # Its best settings: it notices a death sooner, and its shared store often fails a restart.
+        return [str(BIN / "torchrun"), *flags, "--monitor-interval=0.01"], {
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"
+        }
+    if launcher == "torchrun":
+        return [str(BIN / "torchrun"), *flags], {}
+    env = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
+    return [sys.executable, "-u"], env | {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
 
 
 @contextlib.contextmanager
 def launched(launcher: str, ranks: int, steps: int, restarts: int = 0) -> Iterator[Gang]:
     with tempfile.TemporaryDirectory() as directory:
-        gang = Gang(launcher, ranks, steps, restarts, Path(directory))
+        command, env = _command(launcher, ranks, restarts)
+        gang = Gang([*command, str(SCRIPT), f"{directory}/progress", str(steps)], env, ranks, Path(directory))
         try:
             yield gang
         finally:

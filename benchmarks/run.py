@@ -8,6 +8,7 @@ from importlib.metadata import version
 from checkpoints import coordinator, kills, saving
 from frameworks import frameworks
 from launching import imports, memory, recovery, start, step_time
+from slurm import slurm
 from training import epoch, loading, prepared, table_memory
 from workflows import chain, fan, hand_over, listing
 
@@ -33,10 +34,13 @@ def main() -> None:
             kills,
             coordinator,
             frameworks,
+            slurm,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
+    parser.add_argument(
+        "--only", nargs="+", choices=benchmarks, default=[name for name in benchmarks if name != "slurm"]
+    )
     parser.add_argument("--trials", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()

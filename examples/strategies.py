@@ -1,6 +1,8 @@
 """One loop on Fashion-MNIST, under DDP, FSDP, DeepSpeed or Horovod.
 
     oarlock run examples/strategies.py main --config examples/strategies.yaml --strategy fsdp
+    oarlock run --on slurm examples/strategies.py main --nodes 2
+    oarlock scale examples/strategies.py train --nodes 1,2 --vary strategy=ddp,fsdp --data data/fashion-mnist
 
 Where the nodes that train are offline, first run this where there is a network:
 
@@ -41,8 +43,8 @@ class Result(NamedTuple):
     peak_memory_mib: int
 
 
-@ol.task(retries=1)
-def train(data: ol.Dir, strategy: Strategy, hp: Hyperparameters) -> Result:
+@ol.task(gang=ol.Torch(), retries=1)
+def train(data: ol.Dir, strategy: Strategy, hp: Hyperparameters = Hyperparameters()) -> Result:
     seed(0)
     model = network()
     adam = torch.optim.Adam(model.parameters(), hp.lr)
@@ -83,9 +85,10 @@ def fetch(data: Path = Path("data/fashion-mnist")) -> None:
 def main(
     data: Path = Path("data/fashion-mnist"),
     strategy: Strategy = "ddp",
+    nodes: int = 1,
     ranks: int = 2,
     hp: Hyperparameters = Hyperparameters(),
 ) -> Result:
     """Trains a CNN, and returns its test accuracy, each epoch's time and the peak memory."""
     download(data)
-    return train.options(gang=ol.Torch(procs_per_node=ranks))(ol.Dir(data), strategy, hp)
+    return train.options(gang=ol.Torch(nodes, procs_per_node=ranks))(ol.Dir(data), strategy, hp)

@@ -3,12 +3,14 @@ import uuid
 from pathlib import Path
 
 import pytest
+import slurm_bed
 from harness import Project, until
 from stores import BucketStore, DirectoryStore
 
 
 def pytest_addoption(parser):
     parser.addoption("--s3", action="store_true", help="keep the store on the S3 server of tests/beds/s3")
+    parser.addoption("--slurm", action="store_true", help="this runs in the cluster of tests/beds/slurm")
 
 
 @pytest.fixture
@@ -16,12 +18,19 @@ def project(tmp_path, request):
     """A directory to run real commands in. Fails the test if a process or a file outlives them."""
     if request.node.get_closest_marker("s3") and not request.config.getoption("s3"):
         pytest.skip("needs S3; `make test-s3` runs it")
+    on_slurm = request.node.get_closest_marker("slurm")
+    if on_slurm and not request.config.getoption("slurm"):
+        pytest.skip("needs Slurm; `make test-slurm` runs it")
     project = Project(tmp_path)
     project.store = BucketStore(project) if request.config.getoption("s3") else DirectoryStore(project)
     try:
         yield project
+        if on_slurm:
+            slurm_bed.drain()
         project.assert_nothing_left()
     finally:
+        if on_slurm:
+            slurm_bed.ask("scancel", "--me")
         project.close()
 
 

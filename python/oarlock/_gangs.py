@@ -59,6 +59,9 @@ class Resources:
             amounts["gpu"] = int(gpus)
         return amounts
 
+    def _request(self) -> dict[str, object]:
+        return {**self.amounts(), "gpu_type": self.gpu_type}
+
 
 @dataclass(frozen=True)
 class Torch:
@@ -137,7 +140,7 @@ class TensorFlow:
     def _request(self, resources: Resources) -> dict[str, object]:
         own = {role.replace("workers", "worker"): each for role, each in (self.resources or {}).items()}
         roles = [
-            {"name": role, "count": count, "resources": own.get(role, resources).amounts()}
+            {"name": role, "count": count, "resources": own.get(role, resources)._request()}
             for role, count in self._counts().items()
             if count
         ]

@@ -58,7 +58,7 @@ class Job(Generic[R]):
 
     @property
     def status(self) -> Status:
-        if self._scope and self._scope.storage.is_dry:
+        if self._scope and self._scope.is_dry:
             return self.wait()
         status: Status = self._driver.ask("status", job=self.id, waiter=self._waiter)
         return status
@@ -109,7 +109,7 @@ class Job(Generic[R]):
                     ending["report"], failure["kind"], failure["rank"], failure["node"], ending["job"]
                 ) from cause
             case "cancelled":
-                raise Cancelled(f"job {self.id} of {ending['task']} was cancelled")
+                raise Cancelled(ending["report"] or f"job {self.id} of {ending['task']} was cancelled")
         raise DryRunEnds
 
     @overload

@@ -80,7 +80,7 @@ class Options:
         return {
             "name": self.name,
             "gang": self.gang and self.gang._request(resources),
-            "resources": resources.amounts(),
+            "resources": resources._request(),
             "cache": self.cache,
             "retries": self.retries,
             "timeout": seconds("timeout", self.timeout),

@@ -157,7 +157,7 @@ class Run:
                     "as_its_job" if is_of_job else {"raised": describe(error, self._target._name, run)}
                 )
                 was_cancelled = closing is None or closing["status"] == "cancelled"
-            if was_cancelled:
+            if was_cancelled and not (isinstance(error, Cancelled) and "scancel" in str(error)):
                 raise Cancelled(f"run {run} was cancelled") from None
             raise
         closing = self.end(self.how, wait=self._kind != "submission")

@@ -41,7 +41,11 @@ class Scope:
     ) -> None:
         self.driver = driver
         self.place = place
-        self.storage = Storage(driver, place["parent"] or place["run"], is_dry)
+        self.is_dry = is_dry
+        # A dry run's batch script can be submitted, and then needs its inputs.
+        self.storage = Storage(
+            driver, place["parent"] or place["run"], is_dry and not driver.address["queues"]
+        )
         self.pid = os.getpid()
         # In a rank: what its job depends on through the jobs that it calls.
         self.uses: dict[str, dict[str, str]] = {}
@@ -93,12 +97,12 @@ class Scope:
         return f"{self.place['run']}-{digest_of(f'{call} {self._counts[call]}')[:16]}"
 
     def _write(self, code: Code) -> str:
-        directory = f"{self.driver.address['scratch']}/{self.place['run']}.{self.place['generation']}"
+        directory = f"{self.driver.address['code']}/{self.place['run']}.{self.place['generation']}"
         for name, data in code.files.items():
             if (path := f"{directory}/{name}") not in self._written:
                 os.makedirs(directory, exist_ok=True)
                 # Several ranks may write it at once.
-                with open(f"{path}.{os.getpid()}", "wb") as file:
+                with open(f"{path}.{os.urandom(4).hex()}", "wb") as file:
                     file.write(data)
                 os.replace(file.name, path)
                 self._written.add(path)
@@ -129,7 +133,11 @@ class Scope:
                         "inputs": stored.value,
                         "parts": reach.parts | stored.parts,
                         "after": stored.after,
-                        "for_ranks": {"positional": inputs.positional, "reached": reach.names},
+                        "for_ranks": {
+                            "positional": inputs.positional,
+                            "reached": reach.names,
+                            "python": code.parts["Python"],
+                        },
                     }
                 )
         for start in range(0, len(calls), _BATCH):

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oarlock_os::{Receiver, off_loop};
 use oarlock_store::Run;
-use oarlock_types::{Assignment, Event, Order, Outcome, Report, Signal};
+use oarlock_types::{Assignment, Event, Notice, Order, Outcome, Report, Signal};
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -81,6 +81,7 @@ impl Agent {
                     Some(Order::Heartbeat) => {}
                     Some(Order::Release) if is_host => {
                         entry.is_ours = false;
+                        self.notices.send(Notice::Yielded);
                         break Ok(Parting::Ended(Outcome::CANCELLED));
                     }
                     Some(Order::Release) | None => break Ok(match leaving {
@@ -92,6 +93,10 @@ impl Agent {
                 Some(_) = chores.join_next() => {},
                 request = self.next_request(spec, entry, last.is_some()) => match request {
                     Request::Warn => node.reports.send(&Report::Warned { signal: Signal::USR1, leaves: false }),
+                    Request::Evicted => {
+                        node.is_evicted.set(true);
+                        node.reports.send(&Report::Warned { signal: Signal::TERM, leaves: false });
+                    }
                     Request::Stop(signal, patience) => {
                         // Ranks that can save are stopped by the coordinator, once they have.
                         let saves = node.keeper.is_in_use() && !patience.is_zero();

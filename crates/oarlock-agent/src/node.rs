@@ -65,7 +65,7 @@ impl Agent {
         entry.run.iter().for_each(|run| output.store_in(LogWriter::new(run, &entry.id)));
         let state = Rc::new(StateDir::new(spec, entry.run.as_ref(), &entry.id, self.notices.clone()));
         if spec.job.policy.first_attempt > 0 {
-            state.inherit().await?;
+            state.inherit(spec.job.policy.stint.is_none_or(|stint| stint.is_resumed)).await?;
         }
         let (run, port) = (meeting.welcome.run.clone(), meeting.seat.port);
         self.notices.send(Notice::Joined { run, port, recorded: entry.run.is_some() });
@@ -98,6 +98,7 @@ impl Agent {
                     self.notices.clone(),
                 ),
                 watch: Default::default(),
+                is_evicted: Default::default(),
                 state: state.clone(),
                 reports,
                 notices: self.notices.clone(),
@@ -179,6 +180,9 @@ impl Agent {
             }
             let (key, holds, term) = (call.key.clone(), call.holds.clone(), spec.job.policy.term());
             self.records.record(Some(&call.job), Event::Taken { key, holds, term });
+            if spec.job.policy.stint.is_some() {
+                self.records.record(None, Event::Orphaned);
+            }
         }
         Some(Entry { id: call.job.clone(), run, is_ours, ..Entry::default() })
     }
@@ -231,8 +235,13 @@ impl Agent {
         loop {
             tokio::select! {
                 done = &mut work => return Ok(done),
-                request = self.next_request(spec, entry, false) => if let Request::Stop(signal, _) = request {
-                    return Err(Outcome::Cancelled { signal });
+                request = self.next_request(spec, entry, false) => match request {
+                    Request::Stop(signal, _) => return Err(Outcome::Cancelled { signal }),
+                    // Its coordinator may have left already.
+                    Request::Warn | Request::Evicted if spec.job.policy.stint.is_some() && spec.node_rank != Some(0) => {
+                        return Err(Outcome::CANCELLED);
+                    }
+                    _ => {}
                 }
             }
         }

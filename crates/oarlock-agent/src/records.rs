@@ -4,7 +4,7 @@ use std::io;
 
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Run, Store};
-use oarlock_types::{Beginning, Event, Holding, JobSpec, Location, ProcessId};
+use oarlock_types::{Event, Holding, JobSpec, Location, ProcessId};
 
 use crate::Notices;
 
@@ -55,20 +55,8 @@ impl Records {
         let theirs = run.clone();
         let recorder = off_loop(move || theirs.claim_generation(0)).await?;
         if recorder.is_none() {
-            let (journal, id) = (Journal::open(run, 0), run.id.script_job());
-            let (task, retries) = (job.name.clone(), job.policy.retries);
-            journal.record(
-                None,
-                Event::Began(Box::new(Beginning {
-                    name: task.clone(),
-                    is_job: true,
-                    ..Beginning::default()
-                })),
-            );
-            journal.record(
-                Some(&id),
-                Event::Called { task, retries, parent: None, inputs: None, after: Vec::new() },
-            );
+            let (journal, id) =
+                (Journal::begin_script(run, &job.name, job.policy.retries), run.id.script_job());
             journal
                 .record(Some(&id), Event::Taken { key: String::new(), holds: Holding::default(), term: 0 });
             journal.stored().await.map_err(io::Error::other)??;

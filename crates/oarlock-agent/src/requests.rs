@@ -17,6 +17,8 @@ pub(crate) enum Request {
     Stop(Signal, Duration),
     /// Of a preemption.
     Warn,
+    /// Slurm has sent SIGTERM, to the ranks too. Only the steward can learn whether the job is to go on.
+    Evicted,
     /// The driver has died, and the job does not depend on it.
     CarryOn,
 }
@@ -81,7 +83,13 @@ impl Requests {
         };
         tokio::select! {
             Some(signal) = self.signals.recv() => {
-                if job.stop_signals.contains(&signal) { Request::Stop(signal, grace) } else { Request::Warn }
+                if job.policy.stint.is_some() && signal == Signal::TERM {
+                    Request::Evicted
+                } else if job.stop_signals.contains(&signal) {
+                    Request::Stop(signal, grace)
+                } else {
+                    Request::Warn
+                }
             }
             Some(_) = self.cancellation.join_next() => {
                 self.is_cancelled = true;

@@ -56,9 +56,9 @@ impl StateDir {
         off_loop(move || act(&mut state)).await
     }
 
-    /// For a job that is resumed, before any of its nodes starts a rank.
-    pub(crate) async fn inherit(&self) -> io::Result<()> {
-        self.with(State::bring).await.map(|has_any| self.is_inherited.set(has_any))
+    /// For a job that is resumed or requeued, before any of its nodes starts a rank.
+    pub(crate) async fn inherit(&self, is_resumed: bool) -> io::Result<()> {
+        self.with(State::bring).await.map(|has_any| self.is_inherited.set(has_any && is_resumed))
     }
 
     pub(crate) async fn before_attempt(&self, assignment: &Assignment) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Agents as children of this process.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::io::{self, PipeReader};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -42,15 +42,16 @@ impl Agent {
 }
 
 pub struct Local {
-    children: Rc<Children>,
+    /// Made with the first agent. A driver that starts none leaves its children to whoever started them.
+    children: OnceCell<Rc<Children>>,
     installation: Installation,
     scratch: PathBuf,
     started: RefCell<Vec<Child>>,
 }
 
 impl Local {
-    pub fn new(installation: Installation, scratch: PathBuf) -> io::Result<Self> {
-        Ok(Self { children: Children::adopt_all()?, installation, scratch, started: RefCell::default() })
+    pub fn new(installation: Installation, scratch: PathBuf) -> Self {
+        Self { children: OnceCell::new(), installation, scratch, started: RefCell::default() }
     }
 
     /// Returns the pipe that carries the agent's live output too.
@@ -72,7 +73,11 @@ impl Local {
             .arg(&self.scratch)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        let (child, _) = self.children.spawn(command.env_remove(oarlock_types::variables::DETACHED))?;
+        let children = self.children.get().cloned().map_or_else(Children::adopt_all, Ok)?;
+        let (child, _) = self
+            .children
+            .get_or_init(|| children)
+            .spawn(command.env_remove(oarlock_types::variables::DETACHED))?;
         self.started.borrow_mut().retain(Child::is_running);
         self.started.borrow_mut().push(child.clone());
         let (control, notices) = oarlock_os::link(oarlock_os::unix_stream(ours)?);
@@ -83,7 +88,9 @@ impl Local {
     pub async fn bury(&self) {
         let is_agents =
             |session| self.started.borrow().iter().any(|agent| agent.pid == session && agent.is_running());
-        self.children.sweep(is_agents).await;
+        if let Some(children) = self.children.get() {
+            children.sweep(is_agents).await;
+        }
     }
 
     /// Waits for the agents, which have been dismissed, and ends whatever is left.
@@ -92,7 +99,9 @@ impl Local {
         for agent in started {
             agent.wait().await;
         }
-        self.children.sweep_all().await;
+        if let Some(children) = self.children.get() {
+            children.sweep_all().await;
+        }
     }
 
     pub fn kill_all(&self) {

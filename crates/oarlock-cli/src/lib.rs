@@ -1,5 +1,6 @@
 //! The `oarlock` command: arguments in, terminal output and an exit status out.
 
+mod batch;
 pub mod config;
 mod get;
 mod launch;
@@ -53,6 +54,16 @@ enum Command {
     Rm(steer::RmArgs),
     /// Free the data that no run and no cached result needs
     Gc(steer::GcArgs),
+    /// Run a task at several numbers of nodes, and give its speed-up as a table, a CSV file and a plot
+    Scale(run::ScaleArgs),
+    /// Check a profile with a tiny job, and say how to mend what is wrong
+    Doctor(run::DoctorArgs),
+    /// The steward of a Slurm job. Its batch script starts it.
+    #[command(hide = true)]
+    Batch(batch::Args),
+    /// One node of a Slurm job. Its steward's `srun` starts it.
+    #[command(hide = true)]
+    Node,
     /// Runs nodes of jobs. A driver starts it.
     #[command(hide = true)]
     Agent { control: RawFd, output: RawFd, deposit: RawFd, withdraw: RawFd, scratch: PathBuf },
@@ -107,8 +118,15 @@ impl Ending {
 
 /// Runs the command in `args`, whose first item is the program's name.
 pub fn main(args: Vec<OsString>, installation: Installation) -> Next {
-    let for_python = |command| Next::Python(serde_json::json!(command).to_string());
-    let ending = match Cli::try_parse_from(&args).map(|cli| cli.command) {
+    let for_python = |command: run::ForPython| Next::Python(command.to_json());
+    let command = Cli::try_parse_from(&args).map(|cli| cli.command);
+    // What runs in each of a thousand jobs must not ask the controller about them all.
+    if !matches!(command, Ok(Command::Batch(_) | Command::Node | Command::Agent { .. })) {
+        oarlock_store::consult(&*oarlock_backends::slurm::BOARD);
+    }
+    let ending = match command {
+        Ok(Command::Scale(args)) => return for_python(run::ForPython::Scale(args)),
+        Ok(Command::Doctor(args)) => return for_python(run::ForPython::Doctor(args)),
         Ok(Command::Resume(args)) => match args.drop_checkpoints() {
             Ok(()) => return for_python(run::ForPython::Resume(args)),
             Err(error) => Err(error),
@@ -148,6 +166,8 @@ fn run(command: Command, line: &[OsString], installation: Installation) -> Resul
     oarlock_os::take_over_from_python();
     match command {
         Command::Launch(args) => return launch::run(*args, line, installation),
+        Command::Batch(args) => return batch::run(args),
+        Command::Node => batch::node(installation)?,
         Command::Wait(args) => return steer::wait(&args),
         Command::Ls(args) => ls::run(&args)?,
         Command::Show(args) => show::run(&args)?,
@@ -174,7 +194,9 @@ fn run(command: Command, line: &[OsString], installation: Installation) -> Resul
                 installation,
             )?;
         }
-        Command::Run(_) | Command::Resume(_) => unreachable!("Python runs these"),
+        Command::Run(_) | Command::Resume(_) | Command::Scale(_) | Command::Doctor(_) => {
+            unreachable!("Python runs these")
+        }
     }
     Ok(Ending::Success)
 }

@@ -1,5 +1,6 @@
-//! `oarlock run` and `oarlock resume`. They run the user's code, so Python takes over once the options are read.
+//! `oarlock run`, `resume`, `scale` and `doctor`. They call tasks, so Python takes over once the options are read.
 
+use oarlock_driver::cluster::Venue;
 use serde::Serialize;
 
 use crate::Error;
@@ -26,7 +27,7 @@ pub(crate) struct RunArgs {
     /// Inputs in YAML, TOML or JSON; flags win over them
     #[arg(long, value_name = "FILE")]
     config: Option<String>,
-    /// Say what is cached and what would run, and run no task
+    /// Say what is cached and what would run, print a cluster's batch script, and run no task
     #[arg(long, conflicts_with = "detach")]
     dry_run: bool,
     /// Run every task, and replace its cached result
@@ -57,12 +58,54 @@ pub(crate) struct ResumeArgs {
     options: Options,
 }
 
+#[derive(clap::Args, Serialize)]
+#[command(override_usage = "oarlock scale FILE NAME --nodes N,... [OPTIONS] [--INPUT VALUE]...")]
+#[command(after_help = "\
+Options, before FILE or among the inputs:
+      --nodes <N,...>            The numbers of nodes, or of TensorFlow's workers
+      --vary <INPUT=VALUE,...>   An input to take each of these values, such as strategy=ddp,fsdp
+      --repeat <N>               Run each case this often, and take the median [default: 1]
+      --out <PATH>               Write PATH.csv and PATH.svg [default: scale-NAME]
+      --config <FILE>            Inputs in YAML, TOML or JSON
+      --on <PROFILE>             Use this profile of oarlock.toml
+      --json                     Print one JSON object, and everything else on standard error")]
+pub(crate) struct ScaleArgs {
+    /// The Python file, a task in it that has a gang, and its inputs as for `run`
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "FILE NAME")]
+    words: Vec<String>,
+}
+
+#[derive(clap::Args, Serialize)]
+pub(crate) struct DoctorArgs {
+    /// Check this profile of oarlock.toml
+    #[arg(long, value_name = "PROFILE")]
+    on: Option<String>,
+    /// How many nodes to check
+    #[arg(long, default_value_t = 2, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
+    nodes: u32,
+    /// Print one JSON object, and everything else on standard error
+    #[arg(long)]
+    json: bool,
+}
+
 /// What `oarlock._command` is to do.
 #[derive(Serialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub(crate) enum ForPython {
     Run(RunArgs),
     Resume(ResumeArgs),
+    Scale(ScaleArgs),
+    Doctor(DoctorArgs),
+}
+
+impl ForPython {
+    /// With `queues`, which says that jobs wait in a cluster's queue. The driver reports a faulty profile.
+    pub(crate) fn to_json(&self) -> String {
+        let mut json = serde_json::json!(self);
+        let venue = || Venue::of(&oarlock_store::profile(json["on"].as_str()).ok()?);
+        json["queues"] = (json["detach"] == true && venue().is_some_and(|venue| venue.queues())).into();
+        json.to_string()
+    }
 }
 
 impl ResumeArgs {

@@ -27,7 +27,8 @@ pub(crate) fn run(args: &Query) -> Result<(), Error> {
         ("status", Some(run.status.name().into())),
         ("started", Some(local_time(run.created))),
         ("took", Some(took(run.created, run.ended))),
-        ("resumed", (run.generation > 0).then(|| counted(run.generation, "time"))),
+        ("resumed", (run.resumed > 0).then(|| counted(run.resumed, "time"))),
+        ("waiting", run.waiting.clone().filter(|reason| !reason.is_empty())),
         ("inputs", run.inputs.as_ref().filter(|inputs| *inputs != &serde_json::json!({})).map(abridged)),
         ("result", run.result.as_ref().map(abridged)),
     ];
@@ -66,7 +67,16 @@ fn notes(job: &JobView) -> impl Iterator<Item = String> {
         }
     });
     let useful = job.account.iter().map(|account| format!("useful   {}", costs(account)));
-    hit.chain(job.miss.iter().map(|reason| format!("miss     {reason}"))).chain(stored).chain(useful)
+    hit.chain(in_slurm(job).map(|text| format!("slurm    {text}")))
+        .chain(job.miss.iter().map(|reason| format!("miss     {reason}")))
+        .chain(stored)
+        .chain(useful)
+}
+
+fn in_slurm(job: &JobView) -> Option<String> {
+    let reason =
+        job.waiting.as_ref().filter(|reason| !reason.is_empty()).map(|reason| format!(", waiting: {reason}"));
+    Some(format!("job {}{}", job.slurm_job.as_ref()?, reason.unwrap_or_default()))
 }
 
 fn brief(seconds: f64) -> String {
@@ -124,6 +134,9 @@ fn table(run: &RunView) -> Vec<String> {
             &count,
             &job.task.replace('\n', " "),
         ]));
+        lines
+            .extend(in_slurm(job).filter(|_| !job.status.has_ended()).map(|text| format!("  slurm: {text}")));
+        lines.extend(job.remark.iter().map(|remark| format!("  cancelled: {remark}")));
         lines.extend(job.miss.iter().map(|reason| format!("  miss: {reason}")));
         lines.extend(job.account.iter().map(|account| format!("  useful: {}", costs(account))));
         lines.extend(job.failure.iter().map(|failure| format!("  failed: {}", failure.message)));

@@ -40,7 +40,7 @@ impl Agents {
     pub(crate) fn new(installation: Installation, scratch: &Scratch, live: Rc<Live>) -> io::Result<Self> {
         let (scratch, most_idle) =
             (scratch.path.clone(), std::thread::available_parallelism()?.get() * 2 + 4);
-        let backend = Local::new(installation.clone(), scratch.clone())?;
+        let backend = Local::new(installation.clone(), scratch.clone());
         Ok(Self { backend, live, installation, scratch, idle: RefCell::default(), most_idle })
     }
 

@@ -1,4 +1,4 @@
-//! Runs a launched script to its end.
+//! Runs one job's nodes on this machine to its end: a launched script's, or one of a stint's.
 
 use std::io::Write;
 use std::rc::Rc;
@@ -6,11 +6,12 @@ use std::rc::Rc;
 use oarlock_os::{Scratch, off_loop};
 use oarlock_store::Journal;
 use oarlock_types::{Event, FailureReport, Installation, Location, Outcome, RunId, Signal};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use crate::agents::Agents;
 use crate::display::{Labels, Live};
 use crate::nodes::Plan;
-use crate::supervisor::{Interrupt, Supervision};
+use crate::supervisor::{Finished, Interrupt, Supervision};
 use crate::{Error, Job};
 
 pub struct Launched {
@@ -19,30 +20,72 @@ pub struct Launched {
     pub report: Option<String>,
 }
 
+#[derive(Default)]
+pub(crate) struct Manner {
+    /// It prints its run's id once there is one, and nothing after that.
+    pub(crate) detached: bool,
+    /// The script's run, if it is recorded already.
+    pub(crate) run: Option<RunId>,
+    pub(crate) prefix: String,
+    /// From a steward.
+    pub(crate) words: Option<UnboundedReceiver<Interrupt>>,
+}
+
 /// Whether the job could start.
 pub fn check(job: &Job) -> Result<(), Error> {
     Plan::check(job).map(drop)
 }
 
-/// A `detached` launcher prints its run's id once there is one, and nothing after that.
 pub fn launch(
     job: Job,
     location: Location,
     installation: Installation,
     detached: bool,
 ) -> Result<Launched, Error> {
+    let (task, retries) = (job.spec.name.clone(), job.spec.policy.retries);
+    let finished = supervise(job, location, installation, Manner { detached, ..Manner::default() })?;
+    let id = finished.recorded.map(|run| run.script_job());
+    let report = match &finished.outcome {
+        Outcome::Failed { attempt, failure } => Some(
+            FailureReport {
+                task: &task,
+                failure,
+                attempt: *attempt,
+                retries,
+                job: id.as_deref(),
+                resumable: false,
+            }
+            .to_string(),
+        ),
+        _ => None,
+    };
+    Ok(Launched { outcome: finished.outcome, report })
+}
+
+pub(crate) fn supervise(
+    job: Job,
+    location: Location,
+    installation: Installation,
+    mut manner: Manner,
+) -> Result<Finished, Error> {
     let scratch = Scratch::create(None)?;
-    let launched = oarlock_os::block_on(async {
+    let finished = oarlock_os::block_on(async {
         let mut signals = oarlock_os::signals(&Signal::with_warning(&job.spec.stop_signals))?;
-        let stopping = job.spec.stop_signals.clone();
+        // In a stint, only the steward can tell what Slurm means by a signal.
+        let stopping = if manner.words.is_some() { Vec::new() } else { job.spec.stop_signals.clone() };
         let meaning =
             |signal| if stopping.contains(&signal) { Interrupt::Signal(signal) } else { Interrupt::Warn };
         check(&job)?;
-        let live = Rc::new(Live::start(labels(&job), detached)?);
+        let live = Rc::new(Live::start(labels(&job), manner.detached)?);
         let agents = Agents::new(installation, &scratch, live.clone())?;
-        let (interrupt, mut interrupts) = tokio::sync::mpsc::unbounded_channel();
-        let launched = tokio::select! {
-            launched = run(job, location, &agents, &mut interrupts, detached) => launched,
+        let (interrupt, mut interrupts) = mpsc::unbounded_channel();
+        if let Some((mut words, interrupt)) = manner.words.take().zip(Some(interrupt.clone())) {
+            tokio::task::spawn_local(async move {
+                while words.recv().await.is_some_and(|word| interrupt.send(word).is_ok()) {}
+            });
+        }
+        let finished = tokio::select! {
+            finished = run(job, location, &agents, &mut interrupts, manner) => finished,
             () = async {
                 while signals.recv().await.is_some_and(|signal| interrupt.send(meaning(signal)).is_ok()) {}
                 std::future::pending().await
@@ -51,12 +94,12 @@ pub fn launch(
         tokio::select! {
             () = async { agents.close().await; live.finish().await } => {}
             // The job is over, and whoever signals does not want to wait for a stuck terminal.
-            Some(_) = signals.recv() => agents.kill().await,
+            Some(_) = signals.recv(), if !stopping.is_empty() => agents.kill().await,
         }
-        launched
+        finished
     });
     scratch.remove();
-    launched?
+    finished?
 }
 
 fn labels(job: &Job) -> Labels {
@@ -74,11 +117,16 @@ async fn run(
     job: Job,
     location: Location,
     agents: &Agents,
-    interrupts: &mut tokio::sync::mpsc::UnboundedReceiver<Interrupt>,
-    detached: bool,
-) -> Result<Launched, Error> {
+    interrupts: &mut UnboundedReceiver<Interrupt>,
+    manner: Manner,
+) -> Result<Finished, Error> {
+    if job.spec.policy.stint.is_some() {
+        let mut plan = Plan::new(job, agents, Some(&oarlock_store::Store::attach(location)?))?;
+        plan.first.run = manner.run.unwrap_or(plan.first.run);
+        return Supervision::new(plan, agents, manner.prefix).run(interrupts, &|_| {}).await;
+    }
     let store = crate::open_store(location, &agents.live).await?;
-    let (task, retries) = (job.spec.name.clone(), job.spec.policy.retries);
+    let retries = job.spec.policy.retries;
     let plan = Plan::new(job, agents, store.as_ref())?;
     // Where other launchers may share the store, the job's outcome is not this one's to write.
     let is_all_here = plan.is_all_here();
@@ -89,7 +137,7 @@ async fn run(
         journal
     });
     let announce = |run: &RunId| {
-        if detached {
+        if manner.detached {
             writeln!(std::io::stdout(), "{}", run.id).and_then(|()| oarlock_os::fall_silent()).ok();
         }
     };
@@ -97,29 +145,13 @@ async fn run(
     if let Some(journal) = watching {
         journal.close().await.ok();
     }
-    let run = store.zip(finished.recorded).map(|(store, id)| store.run(id));
-    let id = run.as_ref().map(|run| run.id.script_job());
-    if let Some(run) = run {
+    if let Some(run) = store.zip(finished.recorded.clone()).map(|(store, id)| store.run(id)) {
         if finished.agent_died && is_all_here {
             let journal = Journal::open(&run, 0);
-            journal.record(id.as_deref(), Event::Ended { outcome: finished.outcome.clone() });
+            journal.record(Some(&run.id.script_job()), Event::Ended { outcome: finished.outcome.clone() });
             journal.close().await.ok();
         }
         off_loop(move || run.summarise()).await.ok();
     }
-    let report = match &finished.outcome {
-        Outcome::Failed { attempt, failure } => Some(
-            FailureReport {
-                task: &task,
-                failure,
-                attempt: *attempt,
-                retries,
-                job: id.as_deref(),
-                resumable: false,
-            }
-            .to_string(),
-        ),
-        _ => None,
-    };
-    Ok(Launched { outcome: finished.outcome, report })
+    Ok(finished)
 }

@@ -1,11 +1,14 @@
 //! Runs jobs from the submitter's side: finds their stored results, or starts their agents and shows them.
 
 mod agents;
+pub mod cluster;
 mod display;
 mod launch;
 mod nodes;
 pub mod session;
+pub mod steward;
 mod supervisor;
+mod watcher;
 
 use std::io::{self, ErrorKind};
 

@@ -4,7 +4,9 @@ use std::io;
 
 use oarlock_os::gpus;
 use oarlock_store::Store;
-use oarlock_types::{Gang, JobSpec, MAX_LOCAL_RANKS, NodeSpec, Rendezvous, counted, duration, variables};
+use oarlock_types::{
+    Gang, JobSpec, MAX_LOCAL_RANKS, NodeSpec, Program, Rendezvous, counted, duration, variables,
+};
 
 use crate::Error;
 use crate::agents::Agents;
@@ -74,6 +76,12 @@ impl Plan {
             spec.policy.stall_warning = duration::parse(&text).map_err(named)?;
         }
         spec.output.terminal = agents.live.terminal.get();
+        if let (Program::Task(call), Some(_)) = (&mut spec.program, spec.policy.stint) {
+            // No driver listens there, so a rank that submits a job starts its own.
+            let mut brief: serde_json::Value = serde_json::from_str(&call.brief).map_err(io::Error::from)?;
+            brief["driver"]["scratch"] = agents.scratch.to_string_lossy().into();
+            call.brief = brief.to_string();
+        }
         let first = NodeSpec {
             job: spec,
             run: oarlock_os::new_run_id()?,
@@ -91,6 +99,11 @@ impl Plan {
 
     pub(crate) fn is_all_here(&self) -> bool {
         self.first.nodes_here == self.first.job.policy.max_nodes
+    }
+
+    /// Its words would repeat node 0's, in the output that a stint's nodes share.
+    pub(crate) fn is_echo(&self) -> bool {
+        self.first.job.policy.stint.is_some() && self.first.node_rank != Some(0)
     }
 
     /// The machine's name, and the node's number if it has one, since nodes may share a machine.
@@ -113,7 +126,12 @@ impl Plan {
         if let Some(gang @ Gang::TensorFlow(_)) = node.job.gang.as_ref().filter(|_| !self.devices.is_empty())
         {
             let count = |node_rank| gang.role(node_rank).map_or(0, |(role, _)| role.gpus);
-            let own = self.devices.iter().cycle().skip((0..index).map(count).sum()).take(count(index));
+            let own = self
+                .devices
+                .iter()
+                .cycle()
+                .skip((0..index).map(count).sum())
+                .take(count(node.node_rank.unwrap_or(index)));
             node.devices = Some(own.cloned().collect::<Vec<_>>().join(","));
         } else if node.nodes_here > 1 && !self.devices.is_empty() {
             let each = self.devices.len() / node.nodes_here as usize;

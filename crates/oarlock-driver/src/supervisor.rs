@@ -42,7 +42,15 @@ pub(crate) struct Finished {
     pub(crate) recorded: Option<RunId>,
     /// The agent did not live to write the outcome.
     pub(crate) agent_died: bool,
+    /// The job goes on in a later stint.
+    has_yielded: bool,
     pub(crate) shown: Vec<Shown>,
+}
+
+impl Finished {
+    pub(crate) fn is_final(&self) -> bool {
+        !self.agent_died && !self.has_yielded
+    }
 }
 
 pub(crate) struct Supervision<'a> {
@@ -70,6 +78,7 @@ pub(crate) struct Supervision<'a> {
 impl<'a> Supervision<'a> {
     pub(crate) fn new(plan: Plan, agents: &'a Agents, prefix: String) -> Self {
         let outcome = Outcome::CANCELLED;
+        let retries_used = plan.first.job.policy.stint.map_or(0, |stint| stint.retries_used);
         Self {
             plan,
             agents,
@@ -77,7 +86,7 @@ impl<'a> Supervision<'a> {
             working: BTreeMap::new(),
             port: 0,
             replaced: 0,
-            retries_used: 0,
+            retries_used,
             attempt: None,
             new: BTreeSet::new(),
             is_regrouping: false,
@@ -90,6 +99,7 @@ impl<'a> Supervision<'a> {
                 uses: Uses::default(),
                 recorded: None,
                 agent_died: false,
+                has_yielded: false,
                 shown: Vec::new(),
             },
         }
@@ -195,6 +205,7 @@ impl<'a> Supervision<'a> {
             Notice::Event(Event::AttemptEnded { failure, again: true, uses_retry, .. }) if index == 0 => {
                 self.restarting(failure, uses_retry)
             }
+            Notice::Yielded => self.finished.has_yielded = true,
             Notice::Warning(warning) => self.say(&warning),
             Notice::Progress(done, total) => {
                 self.working.get(&index).iter().for_each(|worker| worker.feed.moved(done, total))
@@ -213,6 +224,13 @@ impl<'a> Supervision<'a> {
     }
 
     fn restarting(&mut self, failure: Option<Failure>, uses_retry: bool) {
+        let ends_stint =
+            |failure: &Failure| matches!(failure.kind, FailureKind::Preempted | FailureKind::NodeLost);
+        if self.plan.first.job.policy.stint.is_some()
+            && (self.plan.is_echo() || failure.as_ref().is_some_and(ends_stint))
+        {
+            return;
+        }
         let Some(failure) = failure else {
             return self.say("restarting with the nodes that are here now, which uses no retry");
         };
@@ -259,12 +277,13 @@ impl<'a> Supervision<'a> {
             return;
         }
         let (failure, policy) = (self.lost(0, how), &self.plan.first.job.policy);
-        let next = self.attempt.filter(|_| self.plan.is_all_here() && self.cancelled.is_none()).and_then(
-            |(attempt, nodes)| {
+        let next = self
+            .attempt
+            .filter(|_| self.plan.is_all_here() && policy.stint.is_none() && self.cancelled.is_none())
+            .and_then(|(attempt, nodes)| {
                 let (term, retries_used, failure) = (policy.term(), self.retries_used, failure.clone());
                 policy.after_loss(attempt, Predecessor { term, retries_used, nodes, failure })
-            },
-        );
+            });
         match (next.filter(|_| self.may_replace()), self.cancelled) {
             (Some(policy), _) => (self.plan.first.job.policy, self.is_regrouping) = (policy, true),
             (None, Some(signal)) => self.give_up(Outcome::Cancelled { signal }),
@@ -291,10 +310,12 @@ impl<'a> Supervision<'a> {
             Interrupt::Signal(signal) if self.cancelled.is_none() => {
                 self.cancelled = Some(signal);
                 let hurry = if signal == Signal::INT { "; Ctrl-C again kills them now" } else { "" };
-                self.say(&format!(
-                    "got {signal}, so the ranks have {} to stop{hurry}",
-                    duration::brief(grace)
-                ));
+                if !self.plan.is_echo() {
+                    self.say(&format!(
+                        "got {signal}, so the ranks have {} to stop{hurry}",
+                        duration::brief(grace)
+                    ));
+                }
                 self.tell(..1, &Control::Stop(signal));
                 self.kill_agents_within(grace + AGENT_SLACK);
             }

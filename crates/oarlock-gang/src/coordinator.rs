@@ -47,6 +47,8 @@ pub struct Coordinator {
     leaving: Vec<NodeId>,
     /// The coordinator's own node was told to stop, and leaves the job to the others if they are enough.
     abdicates: Option<Signal>,
+    /// A node has been warned, which ends a stint.
+    is_warned: bool,
     claim: Claim,
     /// Of the latest attempt.
     nodes: u32,
@@ -61,11 +63,12 @@ impl Coordinator {
             attempts: policy.first_attempt,
             roster: Roster::default(),
             phase: Phase::Gathering { since: Duration::ZERO, enough_since: None, after: None },
-            retries_used: 0,
+            retries_used: policy.stint.map_or(0, |stint| stint.retries_used),
             cancelled: None,
             ledger: Ledger::default(),
             leaving: Vec::new(),
             abdicates: None,
+            is_warned: false,
             claim: Claim::Held,
             nodes: 0,
             inherited: None,
@@ -139,6 +142,7 @@ impl Coordinator {
             (Report::Leaving(signal), _) if node == NodeId::HOST => _ = self.cancelled.get_or_insert(signal),
             (Report::Leaving(signal), _) => self.lose(node, &format!("was stopped by {signal}"), now, out),
             (Report::Warned { signal, leaves }, phase) => {
+                self.is_warned = true;
                 if leaves && node == NodeId::HOST {
                     self.abdicates = Some(signal);
                 } else if leaves && self.roster.remove(node).is_some() {
@@ -255,6 +259,10 @@ impl Coordinator {
             return self.end(Outcome::Cancelled { signal }, now, out);
         }
         let present = self.roster.len();
+        if self.policy.stint.is_some() && (self.is_warned || present < self.nodes) {
+            self.phase = Phase::Closing(None);
+            return self.ledger.flush(now, out);
+        }
         match self.abdicates {
             Some(signal) if present <= self.policy.min_nodes => {
                 return self.end(Outcome::Cancelled { signal }, now, out);
@@ -292,8 +300,8 @@ impl Coordinator {
         }
         // Only the first attempt waits for latecomers: a restart goes on with whoever is there.
         let is_restart = self.nodes > 0 || (self.inherited.is_some() && self.policy.is_contested);
-        let is_time =
-            present >= self.policy.max_nodes || is_restart || now >= enough_since + self.policy.last_call;
+        let expected = self.policy.stint.map_or(self.policy.max_nodes, |stint| stint.nodes);
+        let is_time = present >= expected || is_restart || now >= enough_since + self.policy.last_call;
         if is_time && self.claim == Claim::Held {
             out.extend(self.inherited.take().map(Command::Publish));
             let nodes = self.roster.line_up(self.policy.max_nodes);

@@ -102,6 +102,9 @@ impl Store {
         if collection.whole_cache && !collection.dry_run {
             self.blobs.directory.delete_below(crate::urls::IMPORTS)?;
         }
+        if !collection.dry_run {
+            self.remove_stray_batches(&recorded, now - ABANDONED)?;
+        }
         if self.is_remote() && !collection.dry_run {
             self.sweep_mirror(&recorded)?;
         }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use oarlock_types::{Event, split_job_id};
+use oarlock_types::{Beginning, Event, split_job_id};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
@@ -47,6 +47,19 @@ impl Journal {
         std::thread::spawn(move || writer.serve(&queue));
         let journal = Self { requests };
         journal.record(None, Event::Opened { writer: oarlock_os::this_process().clone(), generation });
+        journal
+    }
+
+    /// The first of a launched script's run.
+    pub fn begin_script(run: &Run, name: &str, retries: u32) -> Self {
+        let journal = Self::open(run, 0);
+        journal.record(
+            None,
+            Event::Began(Box::new(Beginning { name: name.into(), is_job: true, ..Beginning::default() })),
+        );
+        let call =
+            Event::Called { task: name.into(), retries, parent: None, inputs: None, after: Vec::new() };
+        journal.record(Some(&run.id.script_job()), call);
         journal
     }
 

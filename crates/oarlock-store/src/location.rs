@@ -1,16 +1,14 @@
 //! Finds the store: by variable, by profile, or at the project's root.
 
-use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use oarlock_types::{Location, Place, variables};
-use serde::Deserialize;
 
-use crate::{Error, Result};
+use crate::settings::SETTINGS;
+use crate::{Error, Profile, Result};
 
 const DEFAULT_NAME: &str = ".oarlock";
-const SETTINGS: &str = "oarlock.toml";
 const PROJECT_MARKERS: [&str; 4] = [DEFAULT_NAME, SETTINGS, "pyproject.toml", ".git"];
 
 /// A relative path starts at `base`.
@@ -27,36 +25,27 @@ pub(crate) fn parse_place(text: &Path, base: &Path) -> Result<Place> {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Settings {
-    #[serde(default)]
-    profiles: BTreeMap<String, Profile>,
-}
-
-#[derive(Default, Deserialize)]
-struct Profile {
-    backend: Option<String>,
-    store: Option<PathBuf>,
-    #[serde(flatten)]
-    others: toml::Table,
-}
-
-/// `OARLOCK_STORE`, the store of the profile that `on` or `OARLOCK_ON` names, or `.oarlock` at the root of
-/// the project around the working directory.
-pub fn locate(on: Option<&str>) -> Result<Location> {
+pub(crate) fn project_root() -> Result<PathBuf> {
     let here = std::env::current_dir()?;
     // Another user's marker, in /tmp say, must not draw our runs into their directory.
     let is_root = |dir: &&Path| PROJECT_MARKERS.iter().any(|marker| is_ours(&dir.join(marker)));
-    let root = here.ancestors().find(is_root).unwrap_or(&here);
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-    let on = on.map(String::from).or_else(|| Some(variable(variables::ON)?.to_string_lossy().into()));
-    let profile = on.map(|name| profile(root, &name)).transpose()?.unwrap_or_default();
-    match (variable(variables::STORE), profile.store) {
-        (Some(store), _) => at(parse_place(store.as_ref(), &here)?, true),
-        (None, Some(store)) => at(parse_place(&store, root)?, true),
-        (None, None) => at(Place::Directory(root.join(DEFAULT_NAME)), false),
+    Ok(here.ancestors().find(is_root).unwrap_or(&here).into())
+}
+
+impl Profile {
+    /// `OARLOCK_STORE`, the profile's own store, or `.oarlock` at the root of the project around the working directory.
+    pub fn location(&self) -> Result<Location> {
+        match (std::env::var_os(variables::STORE).filter(|value| !value.is_empty()), &self.store) {
+            (Some(store), _) => at(parse_place(store.as_ref(), &std::env::current_dir()?)?, true),
+            (None, Some(store)) => at(parse_place(store, &project_root()?)?, true),
+            (None, None) => at(Place::Directory(project_root()?.join(DEFAULT_NAME)), false),
+        }
     }
+}
+
+/// The store of the profile that `on` or `OARLOCK_ON` names.
+pub fn locate(on: Option<&str>) -> Result<Location> {
+    crate::profile(on)?.location()
 }
 
 fn at(place: Place, chosen: bool) -> Result<Location> {
@@ -72,27 +61,7 @@ fn at(place: Place, chosen: bool) -> Result<Location> {
             std::path::absolute(cache.or_else(home).ok_or_else(missing)?.join("oarlock").join(name))?
         }
     };
-    Ok(Location { place, local, chosen })
-}
-
-fn profile(root: &Path, name: &str) -> Result<Profile> {
-    let file = root.join(SETTINGS);
-    let refuse = |problem: String| Err(Error::Settings(format!("{}: {problem}", file.display())));
-    let text = if file.exists() { fs_err::read_to_string(&file)? } else { String::new() };
-    let mut profiles = match toml::from_str::<Settings>(&text) {
-        Ok(settings) => settings.profiles,
-        Err(error) => return refuse(error.to_string().trim_end().into()),
-    };
-    profiles.entry("local".into()).or_default();
-    let Some(profile) = profiles.remove(name) else {
-        let known: Vec<_> = profiles.into_keys().collect();
-        return refuse(format!("there is no profile {name:?}; there is {}", known.join(", ")));
-    };
-    match (profile.backend.as_deref(), profile.others.keys().next()) {
-        (None | Some("local"), None) => Ok(profile),
-        (None | Some("local"), Some(key)) => refuse(format!("a local profile has no setting {key:?}")),
-        (Some(backend), _) => refuse(format!("there is no backend {backend:?}; there is local")),
-    }
+    Ok(Location { place, local, chosen, is_crowded: false })
 }
 
 pub(crate) fn is_ours(path: &Path) -> bool {

@@ -52,7 +52,12 @@ impl Run {
         Self { prefix: format!("{RUNS}/{}-{}", id.created.strftime(TIME_FORMAT), id.id), id, store }
     }
 
-    pub(crate) fn parse_name(name: &str) -> Option<RunId> {
+    /// Finds the run with no listing, which NFS may give late.
+    pub fn name(&self) -> &str {
+        &self.prefix[RUNS.len() + 1..]
+    }
+
+    pub fn parse_name(name: &str) -> Option<RunId> {
         let (time, id) = name.split_once('-')?;
         let created = Offset::UTC.to_timestamp(DateTime::strptime(TIME_FORMAT, time).ok()?).ok()?;
         Some(RunId { created, id: id.into() })
@@ -93,9 +98,10 @@ impl Run {
         self.claim(&format!("{generation}-{}", split_job_id(job).1))
     }
 
-    /// `job` is a job's id, or the run's for all of it.
-    pub fn cancel(&self, generation: u32, job: &str) -> io::Result<()> {
-        self.objects().put(&self.key(&format!("{CANCELLED}/{generation}-{}", split_job_id(job).1)), b"")
+    /// `job` is a job's id, or the run's for all of it. What a scheduler has is gone from its queue afterwards.
+    pub fn cancel(&self, generation: u32, job: &str) -> Result<()> {
+        self.objects().put(&self.key(&format!("{CANCELLED}/{generation}-{}", split_job_id(job).1)), b"")?;
+        self.withdraw()
     }
 
     pub fn cancellations(&self) -> io::Result<Cancellations> {
@@ -203,6 +209,7 @@ impl Run {
         self.objects().delete_below(&self.prefix)?;
         self.store.blobs.directory.delete_below(&self.prefix)?;
         self.objects().delete_below(&format!("{PINS}/{}", self.id.id))?;
+        self.store.remove_batches(|run, _| run == self.id.id)?;
         self.store.forget_locally(&self.id.id)
     }
 

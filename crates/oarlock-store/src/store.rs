@@ -95,7 +95,13 @@ impl Store {
 
     /// How often to look for what other processes have written.
     pub fn poll_interval(&self) -> std::time::Duration {
-        std::time::Duration::from_millis(if self.is_remote() { 1000 } else { 250 })
+        std::time::Duration::from_millis(if self.location.is_crowded {
+            2000
+        } else if self.is_remote() {
+            1000
+        } else {
+            250
+        })
     }
 
     /// Whether anything can be recorded here.

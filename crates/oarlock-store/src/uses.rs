@@ -22,7 +22,7 @@ struct Site {
 
 static SITES: LazyLock<Mutex<HashMap<PathBuf, Arc<Site>>>> = LazyLock::new(Mutex::default);
 
-fn modified(path: &Path) -> String {
+pub fn modified(path: &Path) -> String {
     path.metadata()
         .map(|about| format!("{}.{}:{}", about.mtime(), about.mtime_nsec(), about.len()))
         .unwrap_or_default()

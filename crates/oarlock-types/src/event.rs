@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Signal, Training, Uses, Value};
+use crate::{Departure, Failure, FailureKind, Queued, Signal, Training, Uses, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RunId {
@@ -44,6 +44,8 @@ pub enum Event {
     Began(Box<Beginning>),
     /// The workflow's function has ended.
     Finished(Conclusion),
+    /// The generation's driver has gone, and left the run to what is queued.
+    Entrusted,
 
     Called {
         task: String,
@@ -61,6 +63,16 @@ pub enum Event {
     Reused {
         key: String,
         from: String,
+    },
+    /// A scheduler has the job, so it lives with no writer. Without a job, it has the run's next driver.
+    Queued {
+        key: String,
+        place: Queued,
+    },
+    Departed(Departure),
+    /// Who cancelled the job, if that was not Oarlock.
+    Ousted {
+        remark: String,
     },
     /// This journal's agent runs the job.
     Taken {
@@ -181,6 +193,11 @@ impl Outcome {
     /// Of a job that had no attempt of its own.
     pub const REUSED: Self = Self::Succeeded { attempt: 0, result_rank: None };
     pub const CANCELLED: Self = Self::Cancelled { signal: Signal::TERM };
+
+    /// Of a job that could not be started.
+    pub fn unable(cause: &impl ToString) -> Self {
+        Self::Failed { attempt: None, failure: Failure::new(FailureKind::Startup, cause.to_string()) }
+    }
 }
 
 /// How one node's ranks came to be.

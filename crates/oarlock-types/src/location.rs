@@ -39,4 +39,6 @@ pub struct Location {
     pub local: PathBuf,
     /// The user named it.
     pub chosen: bool,
+    /// Many of a cluster's nodes use it at once, so each looks seldom.
+    pub is_crowded: bool,
 }

@@ -25,6 +25,8 @@ impl Signal {
     /// Warns of a preemption.
     pub const USR1: Self = Self(10);
     pub const SEGV: Self = Self(11);
+    /// Has a steward cancel its job.
+    pub const USR2: Self = Self(12);
     pub const TERM: Self = Self(15);
     pub const CHLD: Self = Self(17);
     pub const CONT: Self = Self(18);

@@ -8,7 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Duty, Failure, FailureKind, Gang, Holding, Location, Parts, RunId, Signal, Stream, TorchSpec, Value,
+    Duty, Failure, FailureKind, Gang, Holding, Location, Parts, RunId, Signal, Stint, Stream, TorchSpec,
+    Value,
 };
 
 pub const MAX_NODES: u32 = 16_384;
@@ -27,6 +28,8 @@ pub struct JobSpec {
     pub fork: bool,
     pub stop_signals: Vec<Signal>,
     pub output: OutputSpec,
+    /// The file with a script's source as it was submitted.
+    pub sources: Option<PathBuf>,
 }
 
 impl JobSpec {
@@ -65,6 +68,8 @@ pub struct Policy {
     /// Nodes that lose touch with the coordinator may choose another.
     pub is_contested: bool,
     pub predecessor: Option<Box<Predecessor>>,
+    /// In a stint, a job that is preempted or lacks nodes ends without an outcome, and is started again from outside.
+    pub stint: Option<Stint>,
     /// From the signal that asks a rank to stop until it is killed.
     pub grace: Duration,
     pub join_timeout: Duration,
@@ -104,7 +109,8 @@ impl Policy {
 
     /// The number that this coordinator's word goes by, in a journal.
     pub fn term(&self) -> u32 {
-        self.predecessor.as_ref().map_or(0, |predecessor| predecessor.term + 1)
+        let first = self.stint.map_or(0, |stint| stint.number);
+        self.predecessor.as_ref().map_or(first, |predecessor| predecessor.term + 1)
     }
 
     /// A fixed number of nodes, with torchrun's waiting times.
@@ -121,6 +127,7 @@ impl Policy {
             silence: Duration::from_secs(15),
             is_contested: false,
             predecessor: None,
+            stint: None,
             grace: Duration::from_secs(30),
             join_timeout: Duration::from_secs(600),
             last_call: Duration::from_secs(30),
@@ -172,6 +179,9 @@ pub struct Setting {
     pub directory: PathBuf,
     /// Its `sys.path`.
     pub path: Vec<PathBuf>,
+    /// On a cluster, what ranks put before their own interpreter's path, in place of `path`.
+    #[serde(default)]
+    pub leading_path: Option<Vec<PathBuf>>,
     /// The variables that it has removed since its driver started.
     pub unset: Vec<String>,
     /// Changes when a library is installed on `path`.
@@ -245,6 +255,8 @@ pub struct Rendezvous {
     pub host: String,
     /// 0 lets the coordinator take any free port.
     pub port: u16,
+    /// How many of the following ports stand in for one that is taken.
+    pub spare_ports: u16,
     /// `None`: coordinate if `host` is this machine and nobody else on it does.
     pub coordinates: Option<bool>,
     /// Listen beyond loopback.
@@ -255,7 +267,14 @@ pub struct Rendezvous {
 impl Rendezvous {
     /// For a gang that lives on this machine alone.
     pub fn private(secret: String) -> Self {
-        Self { host: "localhost".into(), port: 0, coordinates: Some(true), public: false, secret }
+        Self {
+            host: "localhost".into(),
+            port: 0,
+            spare_ports: 0,
+            coordinates: Some(true),
+            public: false,
+            secret,
+        }
     }
 }
 

@@ -11,3 +11,7 @@ pub const CONTEXT: &str = "OARLOCK_CONTEXT";
 pub const BOOT: &str = "OARLOCK_BOOT";
 /// Tells a detached launcher to print its run's id and let go of the terminal. Gone before any rank starts.
 pub const DETACHED: &str = "OARLOCK_DETACHED";
+/// Set in the Slurm jobs that Oarlock queues, to their id, which tells them from an allocation of the user's own.
+pub const OWN_JOB: &str = "OARLOCK_OWN_JOB";
+/// Set where a workflow's function runs in a Slurm job: the file with its source as it was submitted.
+pub const SOURCES: &str = "OARLOCK_SOURCES";

@@ -217,6 +217,8 @@ pub enum Notice {
     },
     Event(Event),
     Warning(String),
+    /// The coordinator has left the job to a later stint, so the `Ended` that follows is not its outcome.
+    Yielded,
     /// The agent could not take part at all.
     Unable(String),
     /// Bytes of a result that have gone to S3, and how many there are.

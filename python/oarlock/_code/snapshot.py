@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 
 from oarlock._errors import OarlockError
+from oarlock._rank import submitted
 from oarlock._rank.libraries import is_own_directory, origin_of
 
 LARGEST = 256 << 20
@@ -42,8 +43,7 @@ class Snapshot:
     def read(self, file: str) -> bytes:
         file = os.path.abspath(file)
         if file not in self.files:
-            with open(file, "rb") as source:
-                self.files[file] = source.read(LARGEST + 1)
+            self.files[file] = submitted.read(file, LARGEST + 1)
             self._size += len(self.files[file])
             if self._size > LARGEST:
                 raise OarlockError(f"with {file}, the task's source is larger than {LARGEST >> 20} MiB")

@@ -1,14 +1,15 @@
-"""`oarlock run` and `oarlock resume`, from where the engine has read their options."""
+"""The commands that call tasks, from where the engine has read their options."""
 
 import contextlib
+import importlib
 import json
 import os
 import signal
 import sys
-from collections.abc import Callable
 from typing import Any, TextIO
 
 from oarlock import _client
+from oarlock._command import detach
 from oarlock._errors import Cancelled, DryRunEnds, OarlockError, TaskFailed, Terminated
 
 SUCCESS, FAILED_RUN, WRONG_CALL = 0, 1, 2
@@ -20,6 +21,11 @@ class WrongCall(Exception):
 
 def main(command: str) -> int:
     options = json.loads(command)
+    if options["command"] == "scale":
+        from oarlock._command import scale
+
+        options |= scale.options(options["words"])
+    options.setdefault("detach", False)
     if options["on"]:
         os.environ["OARLOCK_ON"] = options["on"]
     # With either option, standard output is for this command's answer alone.
@@ -29,6 +35,10 @@ def main(command: str) -> int:
         os.dup2(2, 1)
     began: list[str] = []
     try:
+        if options["command"] in ("scale", "doctor"):
+            _client.use(_client.driver())
+            status: int = importlib.import_module(f"{__name__}.{options['command']}").main(options, out)
+            return status
         return _run(options, out, began)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -60,11 +70,16 @@ def main(command: str) -> int:
 
 def _run(options: dict[str, Any], out: TextIO, began: list[str]) -> int:
     """`began` gets the run's id and name."""
-    let_go = _detach(out, options["json"]) if options["detach"] else None
+    let_go = None
+    if options["detach"]:
+        let_go = (detach.to_cluster if options["queues"] else detach.here)(out, options["json"])
+    elif options["command"] == "resume" and (sources := os.environ.get("OARLOCK_SOURCES")):
+        let_go = detach.on_cluster(sources)
     _client.use(_client.driver())
     from oarlock import _calls
     from oarlock._command import loading, output
     from oarlock._run import Manner
+    from oarlock._task import Task
 
     def on_begin(run: str) -> None:
         began[:] = run, target._name
@@ -91,41 +106,21 @@ def _run(options: dict[str, Any], out: TextIO, began: list[str]) -> int:
             print(output.help_text(target, file, name or target._name), file=out)
             return SUCCESS
         inputs = flags.inputs(target, words, options["config"], options["late"])
+        if options["queues"] and isinstance(target, Task):
+            # A lone job needs no second one to watch it.
+            job = _calls.run_task(target, inputs, False, Manner(no_cache=manner.no_cache))
+            _client.driver().settle()
+            if job.status == "failed":
+                job.result()
+            detach.announce(job.id.partition("-")[0], out, options["json"])
+            return SUCCESS
         try:
             result = _calls.start(target, inputs, manner)
         except DryRunEnds:
-            print(output.plan(manner.plan, False, options["json"]), file=out)
+            output.print_plan(manner.plan, False, options["json"], out)
             return SUCCESS
     if manner.dry_run:
-        print(output.plan(manner.plan, True, options["json"]), file=out)
+        output.print_plan(manner.plan, True, options["json"], out)
     elif result is not None and not (options["json"] or options["detach"]):
         print(str(result).encode(out.encoding, "backslashreplace").decode(out.encoding), file=out)
     return SUCCESS
-
-
-def _detach(out: TextIO, as_json: bool) -> Callable[[str], None]:
-    """Returns in a child. The parent stays until that has a run, or has failed to begin one."""
-    hear, tell = os.pipe()
-    if child := os.fork():
-        os.close(tell)
-        if run := os.read(hear, 100).decode():
-            print(
-                json.dumps({"run": run, "status": "running", "result": None, "jobs": []}) if as_json else run,
-                file=out,
-                flush=True,
-            )
-        os._exit(SUCCESS if run else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    os.setsid()
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nowhere, 0)
-    for_driver, own_output = os.pipe()
-    _client.use(_client.Driver(own_output=for_driver))
-    os.close(for_driver)
-
-    def let_go(run: str) -> None:
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        for source, fd in (nowhere, out.fileno()), (own_output, 1), (own_output, 2):
-            os.dup2(source, fd)
-        os.write(tell, run.encode())
-
-    return let_go

@@ -7,11 +7,13 @@ import linecache
 import os
 import sys
 import types
+from importlib.util import decode_source
 from typing import Any
 
 from oarlock import _task
 from oarlock._code.module import is_main_test
 from oarlock._command import WrongCall
+from oarlock._rank import submitted
 from oarlock._task import Runnable, Workflow
 
 
@@ -26,8 +28,7 @@ class _NotMain(ast.NodeTransformer):
 
 def script(file: str, path: list[str] | None = None, package: str | None = None) -> types.ModuleType:
     try:
-        with open(file, "rb") as source:
-            text = source.read()
+        text = submitted.read(file)
     except OSError as error:
         raise WrongCall(f"cannot open {file}: {error.strerror}") from None
     main = types.ModuleType("__main__")
@@ -36,7 +37,7 @@ def script(file: str, path: list[str] | None = None, package: str | None = None)
     sys.modules["__main__"], sys.argv[:] = main, [file]
     code = compile(_NotMain().visit(ast.parse(text, main.__file__)), main.__file__, "exec", dont_inherit=True)
     # Tracebacks then quote this source, even after an edit.
-    linecache.getlines(main.__file__)
+    linecache.cache[main.__file__] = len(text), None, decode_source(text).splitlines(True), main.__file__
     _task.loading = file
     try:
         exec(code, vars(main))

@@ -4,10 +4,11 @@ import enum
 import inspect
 import json
 import re
+import sys
 import textwrap
 import typing
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from oarlock._task import Runnable
 from oarlock._values import hints
@@ -83,7 +84,7 @@ def help_text(target: Runnable[..., object], file: str, name: str) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool) -> str:
+def _plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool) -> str:
     """`is_whole` is false where the workflow stopped for a result that is not stored."""
     if as_json:
         return json.dumps(
@@ -97,3 +98,12 @@ def plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool) -> str:
         lines += [f"{job['task']} {verb}", *(f"  {reason}" for reason in job["miss"])]
     ending = "" if is_whole else "Any further calls depend on these results."
     return "\n".join(filter(None, [*lines, ending])) or "No task would run."
+
+
+def print_plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool, out: TextIO) -> None:
+    """Where there are batch scripts, standard output holds the first alone, so that it can be saved."""
+    scripts = [job["script"] for job in jobs if job.get("script") and not as_json]
+    print(_plan(jobs, is_whole, as_json), file=sys.stderr if scripts else out)
+    if len(scripts) > 1:
+        print(f"This is the first of {len(scripts)} scripts; --json has them all.", file=sys.stderr)
+    out.writelines(scripts[:1])

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from oarlock._rank import fork, leaving, report, watcher
+from oarlock._rank import fork, leaving, report, submitted, watcher
 from oarlock._rank.channel import Channel
 from oarlock._rank.imports import Importer
 from oarlock._rank.libraries import origin_of
@@ -29,6 +29,12 @@ def serve() -> None:
     else:
         del os.environ["PYTHONPATH"]
     channel = Channel(boot["fd"])
+    if boot["sources"]:
+        submitted.install(boot["sources"])
+    if boot["kind"] == "script" and sys.argv[0] == "-c":
+        del sys.argv[0], sys.orig_argv[2:4]
+    if boot["keeps_path"]:
+        boot["path"] += [entry for entry in sys.path if entry not in boot["path"]]
     program = Program(boot["kind"], boot["path"])
     if program.kind == "task":
         # Once here, and not in each fork.

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from typing import NamedTuple
 
-from oarlock._rank import hazards
+from oarlock._rank import hazards, submitted
 from oarlock._rank.libraries import SHAREABLE, origin_of
 from oarlock._rank.program import Program, read_header
 from oarlock._rank.reach import ELSEWHERE, Reach
@@ -155,8 +155,7 @@ class _Reader:
     def _read_file(self, scope: Scope, certain: bool = True) -> None:
         # Reading a pipe, as in `oarlock launch <(...)`, would leave nothing for the ranks.
         if os.path.isfile(scope.file) and os.access(scope.file, os.R_OK):
-            with open(scope.file, "rb") as file:
-                self._read(scope, file.read(_MOST_SOURCE + 1), certain)
+            self._read(scope, submitted.read(scope.file, _MOST_SOURCE + 1), certain)
 
     def _read(self, scope: Scope, source: bytes, certain: bool = True) -> None:
         if tree := self._parse(source):

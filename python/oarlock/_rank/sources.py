@@ -15,10 +15,11 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import decode_source, spec_from_file_location
+from importlib.util import decode_source
 from typing import Any
 
 from oarlock import _native
+from oarlock._rank import submitted
 from oarlock._rank.libraries import origin_of
 from oarlock._rank.reads import Reads
 
@@ -84,7 +85,7 @@ class Sources:
             spec = PathFinder.find_spec(name, path)
         else:
             return None
-        spec = spec if spec and spec.origin else self._deleted(name, path) or spec
+        spec = spec if spec and spec.origin else submitted.find(self.files, name, path) or spec
         if spec:
             self.packages.add(name.partition(".")[0])
             if spec.origin and isinstance(spec.loader, SourceFileLoader):
@@ -92,14 +93,6 @@ class Sources:
             elif spec.origin and spec.has_location:
                 self.note(name, spec.origin, SourceFileLoader(name, spec.origin).get_data(spec.origin))
         return spec
-
-    def _deleted(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        for directory in sys.path if path is None else path:
-            stem = os.path.join(os.path.abspath(directory), name.rpartition(".")[2])
-            for file in f"{stem}/__init__.py", f"{stem}.py":
-                if file in self.files:
-                    return spec_from_file_location(name, file)
-        return None
 
     def note(self, name: str, file: str, data: bytes) -> str:
         steps = name.count(".") + (2 if os.path.basename(file) == "__init__.py" else 1)

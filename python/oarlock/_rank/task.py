@@ -59,6 +59,9 @@ class _Rank:
 
     def _load(self) -> tuple[Task[..., object], dict[str, Any], dict[str, Any]]:
         storage, results = self.scope.storage, self.brief["results"]
+        ours, callers = f"{sys.version_info.major}.{sys.version_info.minor}", self.brief["call"]["python"]
+        if ours != callers:
+            raise Fatal(f"this node has Python {ours} in {sys.executable}, and the caller has {callers}")
         pickling.fills_main = True
         with self._file:
             task, hints = parcel.unpack(self._header, self._file)
@@ -181,6 +184,7 @@ def main() -> None:
             rank.keep_exception(error)
             channel.send("produced", **rank.product)
         raise
+    rank.scope.driver.settle()
     rank.note_uses()
     channel.send("produced", **rank.product)
     channel.send("returned", has_result=rank.product["value"] is not None)

@@ -82,10 +82,11 @@ pub(crate) async fn attend(
     notices: Notices,
 ) -> Result<Meeting, Error> {
     let rendezvous = &spec.rendezvous;
-    let seat = Seat { host: rendezvous.host.clone(), port: rendezvous.port };
+    let mut ports = (rendezvous.port..=rendezvous.port + rendezvous.spare_ports).cycle();
     let store = store.filter(|_| spec.job.policy.is_contested);
     let (began, mut pause, mut warned) = (Instant::now(), Duration::from_millis(10), false);
     loop {
+        let seat = Seat { host: rendezvous.host.clone(), port: ports.next().unwrap_or_default() };
         if let Some((store, name)) = store.clone().map(|store| (store, meeting_name(rendezvous)))
             && let Ok(Some(successor)) = off_loop(move || store.successor(&name)).await
             && let Some(greeted) = succession::reach(spec, &successor, None).await
@@ -94,7 +95,7 @@ pub(crate) async fn attend(
         }
         let addresses = match rendezvous.coordinates {
             Some(true) => return found(spec, None, store, notices).await,
-            _ => network::resolve(&rendezvous.host, rendezvous.port).await,
+            _ => network::resolve(&seat.host, seat.port).await,
         };
         if rendezvous.coordinates.is_none()
             && network::is_this_machine(&rendezvous.host, addresses.as_deref().unwrap_or_default())
@@ -105,6 +106,7 @@ pub(crate) async fn attend(
         let cause = match greet(spec, &seat, addresses).await {
             Ok(greeted) => return Ok(greeted.join(spec).await),
             Err(Error::Io(cause)) => cause,
+            Err(stranger) if rendezvous.spare_ports > 0 => io::Error::other(stranger),
             Err(error) => return Err(error),
         };
         let (waited, address) = (began.elapsed(), seat.to_string());
@@ -114,8 +116,10 @@ pub(crate) async fn attend(
         if waited >= CONNECT_PATIENCE && !std::mem::replace(&mut warned, true) {
             notices.warn(format!("waiting for the coordinator at {address}: {cause}"));
         }
-        sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
+        if seat.port == rendezvous.port + rendezvous.spare_ports {
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
     }
 }
 

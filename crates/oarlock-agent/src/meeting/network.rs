@@ -63,8 +63,9 @@ pub(super) async fn listen(rendezvous: &Rendezvous) -> Result<Doors, Error> {
     ips.dedup();
     // Leaves IPv6 out where the machine has none.
     ips.retain(|ip| ip.is_ipv4() || is_ours(*ip));
+    let mut wanted = rendezvous.port;
     loop {
-        let mut port = rendezvous.port;
+        let mut port = wanted;
         let listeners = ips.iter().map(|ip| {
             let listener = bind(*ip, port)?;
             port = listener.local_addr()?.port();
@@ -79,7 +80,13 @@ pub(super) async fn listen(rendezvous: &Rendezvous) -> Result<Doors, Error> {
                 ));
             }
             // The port that was free on one address is taken on another.
-            Err(error) if error.kind() == ErrorKind::AddrInUse && port != rendezvous.port => {}
+            Err(error) if error.kind() == ErrorKind::AddrInUse && port != wanted => {}
+            Err(error)
+                if error.kind() == ErrorKind::AddrInUse
+                    && wanted < rendezvous.port + rendezvous.spare_ports =>
+            {
+                wanted += 1
+            }
             Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(Error::PortInUse(port)),
             Err(error) => {
                 return Err(io::Error::other(format!("cannot listen on port {port}: {error}")).into());

@@ -33,6 +33,8 @@ use crate::watch::Watch;
 
 /// How long the rank that raised is left alone to run its exit handlers, at most.
 const TIME_TO_EXIT: Duration = Duration::from_secs(10);
+/// Slurm signals a node's processes one by one, and a rank may be gone before its agent's turn.
+const EVICTION_LAG: Duration = Duration::from_secs(1);
 
 /// What all ranks of a node share.
 pub(crate) struct Node {
@@ -45,6 +47,8 @@ pub(crate) struct Node {
     pub(crate) store: Option<Store>,
     pub(crate) keeper: Rc<Keeper>,
     pub(crate) watch: Watch,
+    /// Slurm has signalled its processes, so a rank's exit says nothing of its work.
+    pub(crate) is_evicted: std::cell::Cell<bool>,
     pub(crate) state: Rc<StateDir>,
     pub(crate) reports: Rc<Sender<Report>>,
     pub(crate) notices: crate::Notices,
@@ -142,6 +146,16 @@ impl<'a> Rank<'a> {
             let exit = self.watch(&child, interpreter.as_mut(), &mut stopping).await;
             if !(std::mem::take(&mut self.stale) && was_warm) {
                 let early = interpreter.as_mut().map(Interpreter::early_errors).unwrap_or_default();
+                if exit == Exit::Signal(Signal::TERM)
+                    && !self.signalled
+                    && self.node.spec.job.policy.stint.is_some()
+                {
+                    tokio::time::timeout(EVICTION_LAG, stopping.wait_for(Option::is_some)).await.ok();
+                }
+                if self.node.is_evicted.get() && exit == Exit::Status(0) && self.returned.is_none() {
+                    // A script's own handler has saved and left, which is not to pass for success.
+                    self.report(Fault::new(FailureKind::Preempted, "left on SIGTERM"));
+                }
                 self.hand_in(&mut stopping).await;
                 self.conclude(exit, &[early, capture.tail()].concat());
                 return Ok(());

@@ -18,6 +18,7 @@ use crate::rank::{Env, of_calling_gang, shared_by_ranks};
 
 const LOCAL_RANK_MACRO: &[u8] = b"${local_rank}";
 const RUN_TASK: &str = "__import__('sys').modules['oarlock._rank.task'].main()";
+const RUN_SUBMITTED: &str = "__import__('sys').modules['oarlock._rank.submitted'].run_script()";
 
 /// Sessions in which interpreters may be waiting. A fork stays in its server's until it runs.
 pub(super) type Sessions = Rc<RefCell<HashMap<i32, Weak<()>>>>;
@@ -83,6 +84,11 @@ impl Spawner {
             setting.unset.iter().for_each(|name| _ = command.env_remove(name));
         }
         let (kind, target) = match &self.spec.job.program {
+            Program::Script { path, .. }
+                if self.spec.job.sources.is_some() && path.as_bytes().ends_with(b".py") =>
+            {
+                ("script", vec!["-c".as_ref(), RUN_SUBMITTED.as_ref(), path.as_os_str()])
+            }
             Program::Script { path, .. } => ("script", vec![path.as_os_str()]),
             Program::Module { name, .. } => ("module", vec!["-m".as_ref(), name.as_ref()]),
             Program::Task(_) | Program::Command { .. } => ("task", vec!["-c".as_ref(), RUN_TASK.as_ref()]),
@@ -104,7 +110,9 @@ impl Spawner {
         let boot = serde_json::json!({
             "fd": oarlock_os::inherit(&mut command, theirs),
             "kind": kind,
-            "path": setting.map(|setting| &setting.path),
+            "path": setting.map(|setting| setting.leading_path.as_ref().unwrap_or(&setting.path)),
+            "keeps_path": setting.is_some_and(|setting| setting.leading_path.is_some()),
+            "sources": self.spec.job.sources,
             "had_pythonpath": users_path.is_some(),
             "scratch": self.spec.scratch.to_string_lossy(),
         });

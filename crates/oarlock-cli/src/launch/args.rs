@@ -16,7 +16,7 @@ const FAILURES: &str = "Restarts and stopping";
 const PROGRAM: &str = "The program";
 const OUTPUT: &str = "Output";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(infer_long_args = true, args_override_self = true, allow_negative_numbers = true)]
 #[command(
     after_help = "Each of torchrun's flags also works with underscores, and as PET_ plus its name in capitals."
@@ -28,7 +28,7 @@ pub(crate) struct Args {
     /// Print the run's id, and let it go on in the background
     #[arg(long)]
     pub(super) detach: bool,
-    /// Check the command line, say what would run, and run nothing
+    /// Check the command line, say what would run or print the batch script, and run nothing
     #[arg(long)]
     pub(super) dry_run: bool,
     /// Run a Horovod script, in place of horovodrun
@@ -39,10 +39,10 @@ pub(crate) struct Args {
     #[arg(long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", hide_env = true, help_heading = SIZE)]
     #[arg(default_value = "1", value_name = "N", value_parser = values::procs)]
     pub(super) nproc_per_node: Procs,
-    /// Nodes in the job: a number, or MIN:MAX
+    /// Nodes in the job: a number, or MIN:MAX [default: 1, or those of the Slurm allocation]
     #[arg(long, env = "PET_NNODES", hide_env = true, help_heading = SIZE)]
-    #[arg(default_value = "1", value_name = "N", value_parser = values::node_range)]
-    pub(super) nnodes: (u32, u32),
+    #[arg(value_name = "N", value_parser = values::node_range)]
+    pub(super) nnodes: Option<(u32, u32)>,
     /// Allow more ranks than CUDA_VISIBLE_DEVICES has devices
     #[arg(long, help_heading = SIZE)]
     pub(super) share_gpus: bool,
@@ -154,7 +154,7 @@ pub(crate) struct Args {
 }
 
 /// Flags that steer parts of torchrun that Oarlock does not have.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct Foreign {
     #[arg(long, alias = "run_path", env = "PET_RUN_PATH", hide = true, value_parser = FalseyValueParser::new())]
     pub(super) run_path: bool,

@@ -2,15 +2,17 @@
 
 mod args;
 mod detach;
+mod slurm;
 mod values;
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
-use oarlock_driver::{Job, Nodes};
+use oarlock_driver::cluster::Venue;
+use oarlock_driver::{Job, Launched, Nodes};
 use oarlock_os::gpus;
 use oarlock_types::{
     Gang, Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec,
@@ -18,6 +20,7 @@ use oarlock_types::{
 };
 
 pub(crate) use self::args::Args;
+pub(crate) use self::slurm::{duty, of_node};
 use self::values::Procs;
 use crate::{Ending, Error, print_error, printable};
 
@@ -29,7 +32,18 @@ pub(crate) fn run(args: Args, line: &[OsString], installation: Installation) -> 
         clap_complete::generate(shell, &mut crate::Cli::command(), "oarlock", &mut std::io::stdout());
         return Ok(Ending::Success);
     }
-    let (job, location) = (job(&args, &installation)?, oarlock_store::locate(args.on.as_deref())?);
+    let profile = oarlock_store::profile(args.on.as_deref())?;
+    let location = profile.location()?;
+    let job = match (slurm::in_step(&args, &location, &installation)?, Venue::of(&profile)) {
+        (Some(job), _) => job,
+        // A launcher that is told where to meet is a node already, and so is each of an `srun`'s.
+        (None, Some(venue))
+            if venue.allocation.as_ref().is_none_or(|held| !args.is_wired() && !held.is_divided()) =>
+        {
+            return slurm::submit(args, line, venue, location, installation);
+        }
+        _ => job(&args, None, &installation)?,
+    };
     let is_detached = args.detach && variable(variables::DETACHED).is_some();
     if args.dry_run {
         oarlock_driver::check(&job)?;
@@ -45,13 +59,17 @@ pub(crate) fn run(args: Args, line: &[OsString], installation: Installation) -> 
     } else if args.detach && !is_detached {
         return detach::detach(line, &installation);
     }
-    let finished = oarlock_driver::launch(job, location, installation, is_detached)?;
-    finished.report.inspect(|report| print_error(&printable(report)));
-    Ok(match finished.outcome {
+    Ok(conclude(oarlock_driver::launch(job, location, installation, is_detached)?))
+}
+
+pub(crate) fn conclude(finished: Launched) -> Ending {
+    finished.report.as_ref().inspect(|report| print_error(&printable(report)));
+    match finished.outcome {
+        Outcome::Cancelled { .. } if finished.report.is_some() => Ending::FailedRun,
         Outcome::Succeeded { .. } => Ending::Success,
         Outcome::Failed { .. } => Ending::FailedRun,
         Outcome::Cancelled { signal } => Ending::Signalled(signal),
-    })
+    }
 }
 
 fn refuse<T>(message: impl Into<String>) -> Result<T, Error> {
@@ -62,7 +80,8 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn job(args: &Args, installation: &Installation) -> Result<Job, Error> {
+/// With `sources`, the program need not be on this machine's disk.
+fn job(args: &Args, sources: Option<PathBuf>, installation: &Installation) -> Result<Job, Error> {
     let foreign = &args.foreign;
     if foreign.numa_binding.is_some() {
         return refuse("--numa-binding is not supported; run the script under numactl with --no-python");
@@ -79,7 +98,7 @@ fn job(args: &Args, installation: &Installation) -> Result<Job, Error> {
             "--event-log-handler {name} is not supported; `oarlock show --json` has the events"
         ));
     }
-    let (name, program) = program(args, installation)?;
+    let (name, program) = program(args, sources.is_none(), installation)?;
     let (policy, nodes, rendezvous_id) = nodes(args)?;
     let spec = JobSpec {
         name,
@@ -96,12 +115,13 @@ fn job(args: &Args, installation: &Installation) -> Result<Job, Error> {
         fork: !args.no_fork,
         stop_signals: args.signals_to_handle.clone(),
         output: output(args)?,
+        sources,
     };
     Ok(Job { spec, nodes, share_gpus: args.share_gpus && !args.virtual_local_rank })
 }
 
 /// The job's name and its program.
-fn program(args: &Args, installation: &Installation) -> Result<(String, Program), Error> {
+fn program(args: &Args, is_here: bool, installation: &Installation) -> Result<(String, Program), Error> {
     let Some((target, rest)) = args.command.split_first() else { return refuse("name the script to run") };
     // As in torchrun, whose parser takes a `--` right after the script for its own.
     let rest = rest.strip_prefix(&["--".into()]).unwrap_or(rest).to_vec();
@@ -111,7 +131,8 @@ fn program(args: &Args, installation: &Installation) -> Result<(String, Program)
     if module && no_python {
         return refuse("--module and --no-python cannot be used together");
     }
-    if !module
+    if is_here
+        && !module
         && !no_python
         && let Err(error) = std::fs::File::open(target)
     {
@@ -123,13 +144,14 @@ fn program(args: &Args, installation: &Installation) -> Result<(String, Program)
             let flags = ["-u", "-m"].into_iter().take(1 + usize::from(module)).map(OsString::from);
             Program::Command { program: python, args: flags.chain([target.clone()]).chain(rest).collect() }
         }
-        None if module && is_missing(&name, installation)? => {
+        None if module && is_here && is_missing(&name, installation)? => {
             return refuse(format!("there is no module named {name}"));
         }
         None if module => Program::Module { name: name.clone(), args: rest },
         None => Program::Script { path: target.clone(), args: rest },
     };
     if let Program::Command { program, .. } = &program
+        && is_here
         && which::which(program).is_err()
     {
         let cause = if Path::new(program).exists() {
@@ -175,7 +197,7 @@ fn nodes(args: &Args) -> Result<(Policy, Nodes, Option<String>), Error> {
         "c10d" => false,
         other => return refuse(format!("--rdzv-backend {other} is not supported; use c10d or static")),
     };
-    let (min_nodes, max_nodes) = match args.nnodes {
+    let (min_nodes, max_nodes) = match args.nnodes.unwrap_or((1, 1)) {
         (1, _) if args.standalone => (1, 1),
         (min, _) if args.standalone => {
             return refuse(format!("--standalone is one node, but --nnodes asks for {min}"));
@@ -229,6 +251,7 @@ fn nodes(args: &Args) -> Result<(Policy, Nodes, Option<String>), Error> {
     let rendezvous = Rendezvous {
         host,
         port,
+        spare_ports: 0,
         coordinates: if is_static {
             Some(args.node_rank == 0)
         } else {

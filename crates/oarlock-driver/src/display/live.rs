@@ -9,8 +9,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use oarlock_store::ChunkReader;
-use oarlock_types::{ChunkKind, Terminal, variables};
+use oarlock_store::{Chunk, ChunkReader};
+use oarlock_types::{ChunkHeader, ChunkKind, Source, Stream, Terminal, variables};
 use tokio::sync::{oneshot, watch};
 
 use super::{Console, Labels, Screen};
@@ -159,9 +159,32 @@ impl Live {
         settled.await.ok();
     }
 
+    /// For `relay`.
+    pub(crate) fn new_channel(&self) -> usize {
+        self.feeds.replace(self.feeds.get() + 1)
+    }
+
+    /// Shows text that another machine has laid out already, and waits until it is on the terminal.
+    pub(crate) async fn relay(&self, channel: usize, stream: Stream, kind: ChunkKind, bytes: Vec<u8>) {
+        let header = ChunkHeader {
+            micros: 0,
+            source: Source { stream, ..Source::FIRST },
+            kind,
+            len: bytes.len() as u32,
+        };
+        let (done, written) = oneshot::channel::<()>();
+        self.act(move |console| {
+            console
+                .push(channel, &Chunk { header, bytes })
+                .and_then(|()| console.flush())
+                .map(|()| drop(done))
+        });
+        written.await.ok();
+    }
+
     /// Shows what one agent sends, until it exits.
     pub(crate) fn show(&self, output: PipeReader) -> Feed {
-        let (console, channel) = (self.console.clone(), self.feeds.replace(self.feeds.get() + 1));
+        let (console, channel) = (self.console.clone(), self.new_channel());
         let (count, written) = watch::channel(0);
         std::thread::spawn(move || {
             let mut chunks = ChunkReader::new(output);

@@ -1,14 +1,19 @@
-//! How large a task's job is on this machine.
+//! How large a task's job is on this machine, or on a cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use oarlock_backends::slurm::Needs;
 use oarlock_os::gpus;
-use oarlock_types::{Duty, Gang, JobSpec, OutputSpec, Policy, Program, Role, Signal, TorchSpec, counted};
+use oarlock_types::{
+    Duty, Gang, JobSpec, MAX_LOCAL_RANKS, MAX_NODES, OutputSpec, Policy, Program, Role, Signal, TorchSpec,
+    counted,
+};
 
 use super::machine::Machine;
 use super::protocol::{Definition, Framework, Resources};
 use super::scheduler::Demand;
+use crate::cluster::Venue;
 use crate::{Error, Job, Nodes};
 
 /// Each job is several processes, however little it asks for.
@@ -26,13 +31,16 @@ pub(super) struct Fitted {
     pub(super) lacks_gpus: bool,
     pub(super) size: String,
     pub(super) device: String,
+    /// These two are for a cluster.
+    pub(super) needs: Needs,
+    pub(super) environment: Option<String>,
 }
 
 /// Nodes that are alike.
 struct Group<'a> {
     role: &'a str,
     nodes: u32,
-    resources: Resources,
+    resources: &'a Resources,
 }
 
 impl Group<'_> {
@@ -49,12 +57,12 @@ fn groups(task: &Definition) -> Vec<Group<'_>> {
     match task.gang.as_ref().map(|gang| (&gang.framework, gang.nodes)) {
         Some((Framework::TensorFlow { roles, .. }, _)) => roles
             .iter()
-            .map(|role| Group { role: &role.name, nodes: role.count, resources: role.resources })
+            .map(|role| Group { role: &role.name, nodes: role.count, resources: &role.resources })
             .collect(),
         other => vec![Group {
             role: "",
             nodes: other.map_or(1, |(_, nodes)| nodes.max(1)),
-            resources: task.resources,
+            resources: &task.resources,
         }],
     }
 }
@@ -66,21 +74,27 @@ fn duties(groups: &[Group<'_>], evaluator_timeout: Duration) -> Vec<(u32, Duty)>
         "evaluator" => Some((rank, Duty::Follow(evaluator_timeout))),
         _ => None,
     };
-    (0..=oarlock_types::MAX_LOCAL_RANKS).zip(roles).filter_map(duty).collect()
+    (0..=MAX_NODES).zip(roles).filter_map(duty).collect()
 }
 
 impl Fitted {
-    pub(super) fn new(task: &Definition, machine: &Machine) -> Result<Self, Error> {
-        let (groups, cpus, mut env) = (groups(task), oarlock_os::cpus()?, task.env.clone());
+    pub(super) fn new(task: &Definition, machine: &Machine, venue: Option<&Venue>) -> Result<Self, Error> {
+        let (groups, mut env) = (groups(task), task.env.clone());
+        let cpus = match venue {
+            Some(venue) => venue.allocation.as_ref().map_or(u32::MAX, |allocation| allocation.cpus_per_node),
+            None => oarlock_os::cpus()?,
+        };
         let total = |each: &dyn Fn(&Group<'_>) -> f64| {
             groups.iter().map(|group| each(group) * f64::from(group.nodes)).sum::<f64>() as u64
         };
         let (nodes, trainers) = (total(&|_| 1.0) as u32, total(&|group| group.trains().into()));
         // Whoever names the devices has taken charge of them.
         let named = env.get(gpus::VISIBLE).map(|visible| gpus::listed(visible).len() as u64);
-        let here = named.unwrap_or(machine.gpus().len() as u64);
         let has_asked = groups.iter().any(|group| group.resources.gpu.is_some());
         let asked = has_asked.then(|| total(&|group| group.resources.gpu.unwrap_or(0).into()));
+        let default_gpus = venue.and_then(|venue| venue.profile.gpus).filter(|_| task.gang.is_some());
+        let granted = asked.unwrap_or(u64::from(default_gpus.unwrap_or(0)) * u64::from(nodes));
+        let here = named.unwrap_or(if venue.is_some() { granted } else { machine.gpus().len() as u64 });
         let lacks_gpus = asked.is_some_and(|asked| asked > here) && !gpus::has_uncounted();
         let usable = if lacks_gpus { 0 } else { asked.unwrap_or(here) };
         if has_asked && usable == 0 {
@@ -95,8 +109,28 @@ impl Fitted {
             timeout,
             stall_timeout,
             min_nodes: task.gang.as_ref().map_or(1, |gang| gang.min_nodes),
-            join_timeout: JOIN_TIMEOUT,
             ..Policy::of_size(nodes)
+        };
+        match venue {
+            Some(venue) => policy.grace = venue.profile.grace.unwrap_or(policy.grace),
+            None => policy.join_timeout = JOIN_TIMEOUT,
+        }
+        let most = |amount: &dyn Fn(&Resources) -> Option<f64>| {
+            groups.iter().filter_map(|group| amount(group.resources)).reduce(f64::max)
+        };
+        let needs = Needs {
+            name: task.name.clone(),
+            min_nodes: policy.min_nodes,
+            max_nodes: nodes,
+            ranks_per_node,
+            is_gang: task.gang.is_some(),
+            packs: !groups[0].role.is_empty(),
+            cpus: most(&|each| each.cpu).map(|cpus| cpus.ceil().max(1.0) as u32),
+            memory: most(&|each| each.memory).map(|bytes| bytes as u64).filter(|bytes| *bytes > 0),
+            gpus: most(&|each| each.gpu.map(f64::from)).map(|count| count as u32).or(default_gpus),
+            gpu_type: groups.iter().find_map(|group| group.resources.gpu_type.clone()),
+            disk: most(&|each| each.disk).map(|bytes| bytes as u64),
+            grace: policy.grace,
         };
         let role = |group: &Group<'_>| Role {
             name: group.role.into(),
@@ -137,6 +171,13 @@ impl Fitted {
                 _ => 0,
             } as usize,
         };
+        let demand = match venue.map(|venue| &venue.allocation) {
+            Some(Some(allocation)) => Demand {
+                millicpus: u64::from(allocation.cpus_for(&needs)) * u64::from(nodes) * 1000,
+                ..Demand::default()
+            },
+            _ => demand,
+        };
         let spec = JobSpec {
             name: task.name.clone(),
             program: Program::Command { program: Default::default(), args: Vec::new() },
@@ -145,6 +186,7 @@ impl Fitted {
             policy,
             env,
             fork: task.fork,
+            sources: None,
             stop_signals: Signal::STOPPING.into(),
             output: OutputSpec {
                 ranks: crate::shown_ranks(Some(BTreeSet::from([0])))?,
@@ -152,9 +194,37 @@ impl Fitted {
             },
         };
         let job = Job { spec, nodes: Nodes::All, share_gpus: named.is_some() || has_asked };
-        crate::check(&job)?;
-        let device = if usable == 0 { "CPU".into() } else { format!("GPU {}", machine.gpu_models) };
-        Ok(Self { spec: job.spec, share_gpus: job.share_gpus, demand, lacks_gpus, size, device })
+        if venue.is_none() {
+            crate::check(&job)?;
+        } else if nodes > MAX_NODES || ranks_per_node > MAX_LOCAL_RANKS {
+            return Err(Error::Refused(format!(
+                "a gang can have {MAX_NODES} nodes of {MAX_LOCAL_RANKS} ranks"
+            )));
+        }
+        let device = match venue.map(|venue| &venue.profile) {
+            _ if usable == 0 => "CPU".into(),
+            // All that is known of the GPUs that it will get.
+            Some(profile) => {
+                let words = [
+                    &needs.gpu_type.clone().or(profile.gpu_type.clone()),
+                    &profile.constraint,
+                    &profile.partition,
+                ];
+                words.into_iter().flatten().fold("GPU on Slurm".into(), |text, word| format!("{text} {word}"))
+            }
+            None => format!("GPU {}", machine.gpu_models),
+        };
+        let environment = venue.and_then(Venue::environment);
+        Ok(Self {
+            spec: job.spec,
+            share_gpus: job.share_gpus,
+            demand,
+            lacks_gpus,
+            size,
+            device,
+            needs,
+            environment,
+        })
     }
 
     pub(super) fn env(&self) -> &BTreeMap<String, String> {

@@ -9,6 +9,7 @@ use oarlock_types::Holding;
 use tokio::sync::oneshot;
 
 use super::scheduler::{Demand, Scheduler, Ticket};
+use crate::cluster::Venue;
 
 pub(super) struct Machine {
     scheduler: RefCell<Scheduler>,
@@ -37,12 +38,16 @@ impl Drop for Loan<'_> {
 }
 
 impl Machine {
-    pub(super) fn new() -> io::Result<Self> {
-        let all = Holding {
+    /// In an allocation, its CPUs stand for this machine's, and Slurm hands out the rest.
+    pub(super) fn new(venue: Option<&Venue>) -> io::Result<Self> {
+        let mut all = Holding {
             millicpus: std::thread::available_parallelism()?.get() as u64 * 1000,
             memory: oarlock_os::memory::total(),
             gpus: gpus::granted(std::env::var(gpus::VISIBLE).ok().as_deref()),
         };
+        if let Some(allocation) = venue.and_then(|venue| venue.allocation.as_ref()) {
+            all.millicpus = u64::from(allocation.cpus) * 1000;
+        }
         let (grants, tickets) = Default::default();
         Ok(Self {
             scheduler: Scheduler::new(all).into(),

@@ -10,7 +10,6 @@ mod requests;
 mod reuse;
 mod run;
 mod scheduler;
-mod watcher;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -22,7 +21,7 @@ use std::time::Duration;
 
 use oarlock_os::Scratch;
 use oarlock_store::Store;
-use oarlock_types::{Installation, Location, Place, ProcessId, Signal, size};
+use oarlock_types::{Installation, Location, Place, ProcessId, Signal, size, variables};
 use serde::Serialize;
 use serde_json::json;
 use tokio::net::{UnixListener, UnixStream};
@@ -32,11 +31,12 @@ use tokio::task::spawn_local;
 use self::machine::Machine;
 use self::protocol::Request;
 use self::run::RunState;
-use self::watcher::Watcher;
 use crate::Error;
 use crate::agents::Agents;
+use crate::cluster::{Cluster, Venue};
 use crate::display::{Labels, Live, transfer_line};
 use crate::supervisor::Interrupt;
+use crate::watcher::Watcher;
 
 const REDRAW: Duration = Duration::from_millis(100);
 const SOCKET: &str = "driver";
@@ -49,6 +49,10 @@ struct Address {
     scratch: PathBuf,
     blobs: PathBuf,
     store: String,
+    /// Holds a directory with each run's code.
+    code: PathBuf,
+    /// Jobs wait in a cluster's queue.
+    queues: bool,
 }
 
 struct Driver {
@@ -60,6 +64,8 @@ struct Driver {
     live: Rc<Live>,
     agents: Agents,
     machine: Machine,
+    /// Where jobs run, if not here.
+    cluster: Option<Rc<Cluster>>,
     /// In the order in which they began.
     runs: watch::Sender<Vec<Rc<RunState>>>,
     watchers: RefCell<HashMap<String, Rc<Watcher>>>,
@@ -107,6 +113,8 @@ pub fn serve(
                 }
                 Some(signal) = signals.recv() => driver.open_runs().iter().for_each(|run| match signal {
                     Signal::USR1 => run.warn(),
+                    // Slurm sends it to all processes of a job, and that job's steward decides what follows.
+                    Signal::TERM if std::env::var_os(variables::OWN_JOB).is_some() => {}
                     signal => run.stop(Interrupt::Signal(signal)),
                 }),
                 _ = runs.changed() => {}
@@ -128,14 +136,25 @@ impl Driver {
         installation: Installation,
         own_output: Option<OwnedFd>,
     ) -> Result<Rc<Self>, Error> {
-        // It starts up while the caller is still looking at its first call.
+        let profile = oarlock_store::profile(None)?;
+        let (venue, python) = (Venue::of(&profile), installation.python.clone());
         let agents = Agents::new(installation, scratch, live.clone())?;
-        agents.get_ready();
-        let store = crate::open_store(oarlock_store::locate(None)?, &live).await?;
+        let store = if venue.is_some() {
+            Some(Store::create(profile.location()?)?)
+        } else {
+            // It starts up while the caller is still looking at its first call.
+            agents.get_ready();
+            crate::open_store(profile.location()?, &live).await?
+        };
         let is_recording = store.is_some();
         let stand_in = || {
             let local = scratch.path.join("store");
-            Store::create(Location { place: Place::Directory(local.clone()), local, chosen: true })
+            Store::create(Location {
+                place: Place::Directory(local.clone()),
+                local,
+                chosen: true,
+                is_crowded: false,
+            })
         };
         let store = store.map_or_else(stand_in, Ok)?;
         // A socket's path may be only 107 bytes long, which a cluster's TMPDIR can use up.
@@ -146,13 +165,16 @@ impl Driver {
                 scratch: scratch.path.clone(),
                 blobs: store.location.local.clone(),
                 store: store.location.place.to_string(),
+                code: if venue.is_some() { store.batches() } else { scratch.path.clone() },
+                queues: venue.as_ref().is_some_and(Venue::queues),
             },
             caller,
             store,
             is_recording,
             agents,
+            machine: Machine::new(venue.as_ref())?,
+            cluster: venue.map(|venue| Cluster::new(venue, python, live.clone())),
             live,
-            machine: Machine::new()?,
             runs: watch::Sender::new(Vec::new()),
             watchers: RefCell::default(),
             caller_waits: Cell::new(0),

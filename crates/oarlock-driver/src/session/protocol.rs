@@ -35,6 +35,12 @@ pub(super) enum Request {
     Flush {
         job: String,
     },
+    /// Answers once the jobs that this driver has for a cluster need it no more.
+    Settle {},
+    /// Has a job on the cluster run the function of a run that has just begun.
+    Defer {
+        run: String,
+    },
     /// The whole id of the job that `query` names.
     Find {
         query: String,
@@ -146,11 +152,13 @@ pub(super) struct Role {
 }
 
 /// For each node.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub(super) struct Resources {
     pub(super) cpu: Option<f64>,
     pub(super) memory: Option<f64>,
     pub(super) gpu: Option<u32>,
+    pub(super) gpu_type: Option<String>,
+    pub(super) disk: Option<f64>,
 }
 
 #[derive(Deserialize)]

@@ -10,9 +10,9 @@ use serde_json::{Value as Json, json};
 use super::job::{self, JobState, Submission};
 use super::protocol::{Arguments, Definition, Kind, Request, Scope};
 use super::run::RunState;
-use super::watcher::Watcher;
 use super::{Driver, own_output};
 use crate::Error;
+use crate::watcher::Watcher;
 
 const MOST_JOBS: usize = 200_000;
 const DEEPEST: u32 = 32;
@@ -52,6 +52,8 @@ impl Driver {
                 }
                 Json::Null
             }
+            Request::Settle {} => json!(self.settle().await),
+            Request::Defer { run } => json!(self.defer(&run).await?),
             Request::Find { query } => json!(self.find(&query).await?),
             Request::Cancel { jobs, signal } => json!(self.cancel(&jobs, signal).await?),
             Request::Delete { job } => json!(self.delete(job).await?),
@@ -87,7 +89,7 @@ impl Driver {
         })
     }
 
-    fn run(&self, id: &str) -> Option<Rc<RunState>> {
+    pub(super) fn run(&self, id: &str) -> Option<Rc<RunState>> {
         self.runs.borrow().iter().rfind(|run| run.id() == id).cloned()
     }
 
@@ -151,7 +153,8 @@ impl Driver {
         if scope.depth >= DEEPEST {
             return refuse(format!("tasks can submit tasks {DEEPEST} deep, and {} goes deeper", task.name));
         }
-        let fitted = super::fit::Fitted::new(&task, &self.machine)
+        let venue = self.cluster.as_ref().map(|cluster| &cluster.venue);
+        let fitted = super::fit::Fitted::new(&task, &self.machine, venue)
             .or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
         if fitted.lacks_gpus && self.told.borrow_mut().insert(task.name.clone()) {
             self.live.say(format!(
@@ -159,6 +162,12 @@ impl Driver {
                 task.name
             ));
         }
+        task.setting.leading_path = venue.map(|venue| {
+            let is_callers = |entry: &&std::path::PathBuf| {
+                venue.has_own_python() && entry.to_string_lossy().contains("/lib/python3")
+            };
+            task.setting.path.iter().filter(|entry| !is_callers(entry)).cloned().collect()
+        });
         task.setting.libraries = oarlock_store::uses::stamp(&task.setting);
         let submission = Rc::new(Submission { scope, task, fitted });
         for call in calls {

@@ -9,8 +9,8 @@ use oarlock_types::{Parts, Uses, Value};
 use tokio::time::Instant;
 
 use super::run::RunState;
-use super::watcher::Snapshot;
 use crate::Error;
+use crate::watcher::Snapshot;
 
 const MOST_REASONS: usize = 8;
 

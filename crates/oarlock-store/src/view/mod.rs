@@ -6,7 +6,8 @@ mod take;
 
 use jiff::Timestamp;
 use oarlock_types::{
-    Beginning, Failure, FailureReport, NodeStart, Outcome, Training, Value, short_job_id, split_job_id,
+    Beginning, Failure, FailureReport, NodeStart, Outcome, Queued, Training, Value, short_job_id,
+    split_job_id,
 };
 use serde::{Deserialize, Serialize};
 
@@ -52,9 +53,16 @@ pub struct RunView {
     pub status: Status,
     pub created: Timestamp,
     pub ended: Option<Timestamp>,
-    /// How often it was resumed.
-    #[serde(rename = "resumed")]
+    /// How often the user has resumed it.
+    pub resumed: u32,
+    #[serde(skip)]
     pub generation: u32,
+    /// Why the scheduler does not run the workflow's function now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<String>,
+    /// The job in which that function runs, or will.
+    #[serde(skip)]
+    pub queued_driver: Option<Queued>,
     /// These two are filled in by `describe`.
     pub inputs: Option<serde_json::Value>,
     pub result: Option<serde_json::Value>,
@@ -88,6 +96,14 @@ pub struct JobView {
     pub cached_from: Option<String>,
     /// Why no stored result would do.
     pub miss: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slurm_job: Option<String>,
+    /// Why the scheduler does not run it now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<String>,
+    /// Who cancelled it, if that was not Oarlock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remark: Option<String>,
     pub retries: u32,
     pub failure: Option<Failure>,
     pub attempts: Vec<AttemptView>,
@@ -194,7 +210,9 @@ impl RunView {
 impl JobView {
     pub fn report(&self, resumable: bool) -> Option<String> {
         let take = self.takes.last()?;
-        let Some(Outcome::Failed { attempt, failure }) = &take.outcome else { return None };
+        let Some(Outcome::Failed { attempt, failure }) = &take.outcome else {
+            return self.remark.as_ref().map(|remark| format!("{} was cancelled: {remark}", self.task));
+        };
         let first_attempt = take.attempts.first().map_or(0, |first| first.attempt);
         let retries = first_attempt + self.retries;
         Some(

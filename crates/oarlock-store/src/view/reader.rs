@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use jiff::Timestamp;
-use oarlock_types::{Beginning, Conclusion, Event, ProcessId};
+use oarlock_types::{Beginning, Conclusion, Event, ProcessId, Queued, Standing, variables};
 
 use super::{JobView, RunView, Status, Take};
 use crate::journal::{Entry, HEARTBEAT};
 use crate::objects::{Growing, side_by_side};
+use crate::queues::SCHEDULER;
 use crate::run::{HEARTBEATS, JOURNALS};
-use crate::{Error, Result, Run};
+use crate::{Cancellations, Error, Result, Run};
 
 /// A writer on another machine is dead once it has missed this many heartbeats.
 const MISSED_BEATS: u32 = 9;
@@ -38,6 +39,16 @@ pub struct RunReader {
     generations: BTreeMap<u32, Generation>,
     takes: HashMap<String, BTreeMap<u32, Take>>,
     deleted: HashSet<String>,
+    /// Those of generations whose beginning, in another journal, has not been read yet.
+    conclusions: HashMap<u32, (Conclusion, Timestamp)>,
+    /// All that was queued: when, and what its scheduler said last.
+    standings: HashMap<Queued, (Timestamp, Standing)>,
+    /// With the generation that queued it.
+    queued_driver: Option<(u32, Queued)>,
+    /// The generations whose drivers left the run to what was queued.
+    entrusted: HashSet<u32>,
+    /// Read only once something has left the queue.
+    cancellations: Cancellations,
 }
 
 impl RunReader {
@@ -48,13 +59,18 @@ impl RunReader {
             generations: BTreeMap::new(),
             takes: HashMap::new(),
             deleted: HashSet::new(),
+            conclusions: HashMap::new(),
+            standings: HashMap::new(),
+            queued_driver: None,
+            entrusted: HashSet::new(),
+            cancellations: Cancellations::default(),
         }
     }
 
     pub fn read(&mut self) -> Result<RunView> {
         self.read_journals()?;
         // A writer may have had its last word between the reading and its death.
-        while self.find_the_dead()? {
+        while self.find_the_dead()? | self.consult_scheduler()? {
             self.read_journals()?;
         }
         Ok(self.view())
@@ -86,6 +102,9 @@ impl RunReader {
                 self.apply(*index, entry);
             }
         }
+        for (number, generation) in &mut self.generations {
+            generation.end = generation.end.take().or(self.conclusions.remove(number));
+        }
         Ok(())
     }
 
@@ -93,7 +112,16 @@ impl RunReader {
         let writer = &mut self.writers[index];
         (writer.heard, writer.lines) = (time, writer.lines + 1);
         let generation = writer.generation;
+        if let Event::Queued { place, .. } = &event {
+            self.standings.entry(place.clone()).or_insert((time, Standing::Running));
+        }
         match (job, event) {
+            (_, Event::Entrusted) => _ = self.entrusted.insert(generation),
+            (None, Event::Queued { place, .. }) => {
+                if self.queued_driver.as_ref().is_none_or(|(earlier, _)| *earlier < generation) {
+                    self.queued_driver = Some((generation, place));
+                }
+            }
             (_, Event::Opened { writer: process, generation }) => {
                 (writer.process, writer.generation) = (Some(process), generation)
             }
@@ -102,11 +130,7 @@ impl RunReader {
                 self.generations
                     .insert(generation, Generation { beginning: *beginning, driver: index, end: None });
             }
-            (_, Event::Finished(conclusion)) => {
-                self.generations
-                    .entry(generation)
-                    .and_modify(|generation| generation.end = Some((conclusion, time)));
-            }
+            (_, Event::Finished(conclusion)) => _ = self.conclusions.insert(generation, (conclusion, time)),
             (Some(job), Event::Deleted) => _ = self.deleted.insert(job),
             (Some(job), event) => {
                 let take = self.takes.entry(job).or_default().entry(generation).or_default();
@@ -144,13 +168,53 @@ impl RunReader {
         Ok(found)
     }
 
+    /// Whether anything was newly found to have left the queue.
+    fn consult_scheduler(&mut self) -> Result<bool> {
+        let Some(scheduler) = SCHEDULER.get().filter(|_| !self.standings.is_empty()) else {
+            return Ok(false);
+        };
+        let open = self.takes.values().flat_map(BTreeMap::values).filter(|take| take.outcome.is_none());
+        let (driver, mut found) = (self.driver_job().cloned(), false);
+        for job in open.filter_map(|take| take.queued.as_ref()).chain(&driver) {
+            if let Some((since, standing)) = self.standings.get_mut(job).filter(|(_, last)| is_in_queue(last))
+            {
+                *standing = scheduler.standing(job, *since);
+                found |= !is_in_queue(standing);
+            }
+        }
+        if found {
+            self.cancellations = self.run.cancellations()?;
+        }
+        Ok(found)
+    }
+
+    /// The job that was queued to run the workflow's function, while that has not ended.
+    fn driver_job(&self) -> Option<&Queued> {
+        let (queued_in, job) = self.queued_driver.as_ref()?;
+        let (number, latest) = self.generations.last_key_value()?;
+        let is_its_own = (*queued_in..*number).all(|earlier| self.entrusted.contains(&earlier));
+        (latest.end.is_none() && is_its_own).then_some(job)
+    }
+
+    fn is_driver_gone(&self, number: u32, generation: &Generation) -> bool {
+        self.writers[generation.driver].is_dead || self.entrusted.contains(&number)
+    }
+
     fn jobs(&self) -> Vec<JobView> {
         let is_dead = |index: Option<usize>| index.is_none_or(|index| self.writers[index].is_dead);
-        let settle = |take: &Take| {
+        let settle = |job: &str, take: &Take| {
             let mut take = take.clone();
             let is_unclaimed = take.agent.is_none() && !self.is_quiet(take.generation);
             let mut others = take.watchers.iter().copied().map(Some).chain([take.driver]);
-            if take.outcome.is_none() && is_dead(take.agent) && others.all(is_dead) && !is_unclaimed {
+            let is_abandoned = is_dead(take.agent) && others.all(is_dead) && !is_unclaimed;
+            let is_dropped = take.parent.is_none()
+                && take.agent.is_none()
+                && take.watchers.is_empty()
+                && self.entrusted.contains(&take.generation);
+            if let Some(queued) = take.queued.as_ref().filter(|_| take.outcome.is_none()) {
+                let standing = self.standings[queued].1.clone();
+                take.stand(standing, self.cancellations.cover(take.generation, job));
+            } else if take.outcome.is_none() && (is_dropped || is_abandoned) {
                 take.lose();
             }
             take.close_attempts();
@@ -158,7 +222,8 @@ impl RunReader {
         };
         let jobs = self.takes.iter().filter(|(job, _)| !self.deleted.contains(*job));
         let jobs = jobs.filter_map(|(job, takes)| {
-            JobView::new(format!("{}-{job}", self.run.id.id), takes.values().map(settle).collect())
+            let id = format!("{}-{job}", self.run.id.id);
+            JobView::new(id.clone(), takes.values().map(|take| settle(&id, take)).collect())
         });
         let mut jobs: Vec<_> = jobs.collect();
         jobs.sort_by_key(|job| job.takes.iter().find_map(|take| take.called));
@@ -171,6 +236,7 @@ impl RunReader {
             let driver = &self.writers[generation.driver];
             let mut others = self.writers.iter().filter(|writer| writer.generation == number);
             generation.end.is_some()
+                || self.entrusted.contains(&number)
                 || (driver.is_dead && others.all(|writer| writer.is_dead || writer.orphaned))
         })
     }
@@ -180,10 +246,17 @@ impl RunReader {
             self.generations.last_key_value().map_or((0, None), |(number, it)| (*number, Some(it)));
         let beginning = latest.map(|generation| generation.beginning.clone()).unwrap_or_default();
         let (jobs, earlier_jobs) = current(self.jobs(), number);
-        let is_driven = latest.is_some_and(|generation| {
-            let caller = generation.beginning.caller.as_ref().and_then(oarlock_os::is_alive);
-            generation.end.is_none() && !self.writers[generation.driver].is_dead && caller != Some(false)
-        });
+        let queued_driver = self.driver_job().map(|job| (job, &self.standings[job].1));
+        let awaited = queued_driver.filter(|(_, standing)| is_in_queue(standing));
+        let waiting =
+            if let Some((_, Standing::Waiting(reason))) = awaited { Some(reason.clone()) } else { None };
+        let is_elsewhere =
+            |(job, _): (&Queued, _)| std::env::var(variables::OWN_JOB).ok().as_ref() != Some(&job.id);
+        let is_driven = awaited.is_some_and(is_elsewhere)
+            || latest.is_some_and(|generation| {
+                let caller = generation.beginning.caller.as_ref().and_then(oarlock_os::is_alive);
+                generation.end.is_none() && !self.is_driver_gone(number, generation) && caller != Some(false)
+            });
         let is_settled = self.is_quiet(number);
         let takes = || jobs.iter().chain(&earlier_jobs).flat_map(|job| &job.takes);
         let (mut value, mut error) = (None, None);
@@ -193,12 +266,19 @@ impl RunReader {
                 error = script.report(false);
                 script.status
             }
-            _ if !is_settled || takes().any(|take| take.outcome.is_none()) => Status::Running,
+            _ if waiting.is_some() && jobs.is_empty() => Status::Pending,
+            (_, Some(job)) if beginning.is_job && job.waiting.is_some() => Status::Pending,
+            _ if awaited.is_some() || !is_settled || takes().any(|take| take.outcome.is_none()) => {
+                Status::Running
+            }
             (Some(Some((Conclusion::Succeeded { result }, _))), _) => {
                 value.clone_from(result);
                 Status::Succeeded
             }
-            (Some(Some((Conclusion::Cancelled, _))), _) => Status::Cancelled,
+            (Some(Some((Conclusion::Cancelled, _))), _) => {
+                error = jobs.iter().find(|job| job.remark.is_some()).and_then(|job| job.report(true));
+                Status::Cancelled
+            }
             (Some(Some((Conclusion::Failed { error: text }, _))), _) => {
                 error = Some(text.clone());
                 Status::Failed
@@ -211,10 +291,29 @@ impl RunReader {
                 error = job.report(true);
                 Status::Failed
             }
+            (_, Some(job))
+                if beginning.is_job && job.slurm_job.is_some() && job.status == Status::Cancelled =>
+            {
+                error = job.report(true);
+                Status::Cancelled
+            }
+            _ if self.cancellations.cover(number, "")
+                || matches!(queued_driver, Some((_, Standing::Cancelled(_)))) =>
+            {
+                Status::Cancelled
+            }
             _ => {
+                let cause = match queued_driver {
+                    Some((_, Standing::Failed(failure))) => {
+                        format!("{}\n\n{}", failure.message, failure.detail)
+                    }
+                    _ => "its driver died".into(),
+                };
                 error = Some(format!(
-                    "{} was cut short: its driver died\n\n  resume: oarlock resume {}",
-                    beginning.name, self.run.id.id
+                    "{} was cut short: {}\n\n  resume: oarlock resume {}",
+                    beginning.name,
+                    cause.trim_end(),
+                    self.run.id.id
                 ));
                 Status::Failed
             }
@@ -230,7 +329,12 @@ impl RunReader {
             status,
             created: self.run.id.created,
             ended: ends.max().flatten().or(last_word).filter(|_| status.has_ended()),
+            resumed: (0..number)
+                .filter(|earlier| self.queued_driver.is_none() || !self.entrusted.contains(earlier))
+                .count() as u32,
             generation: number,
+            waiting,
+            queued_driver: awaited.map(|(job, _)| job.clone()),
             inputs: None,
             result: None,
             error,
@@ -242,6 +346,10 @@ impl RunReader {
             is_settled,
         }
     }
+}
+
+fn is_in_queue(standing: &Standing) -> bool {
+    matches!(standing, Standing::Waiting(_) | Standing::Running)
 }
 
 /// Splits off the jobs that were not called again: by the workflow, or by a parent that ran again.

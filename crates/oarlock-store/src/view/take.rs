@@ -1,7 +1,11 @@
 //! What one generation of a run did with one job.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use oarlock_types::{Event, Failure, FailureKind, Holding, Outcome, Uses, Value};
+use oarlock_types::{
+    Departure, Event, Failure, FailureKind, Holding, Outcome, Queued, Standing, Uses, Value,
+};
 
 use super::{AttemptView, CheckpointView, JobView, Status, account};
 
@@ -20,7 +24,13 @@ pub struct Take {
     pub ended: Option<Timestamp>,
     /// Its parent has seen it fail.
     pub handled: bool,
-    pub(super) attempts: Vec<AttemptView>,
+    pub attempts: Vec<AttemptView>,
+    pub queued: Option<Queued>,
+    /// By stint.
+    pub departures: BTreeMap<u32, (Departure, Timestamp)>,
+    /// Why the scheduler does not run it now.
+    pub(super) waiting: Option<String>,
+    pub(super) remark: Option<String>,
     /// When, and as which line of its journal.
     pub(super) called: Option<(Timestamp, usize)>,
     pub(super) parent: Option<String>,
@@ -29,8 +39,8 @@ pub struct Take {
     pub(super) driver: Option<usize>,
     pub(super) agent: Option<usize>,
     pub(super) watchers: Vec<usize>,
-    term: u32,
-    checkpoints: Vec<CheckpointView>,
+    pub term: u32,
+    pub checkpoints: Vec<CheckpointView>,
     task: String,
     retries: u32,
     after: Vec<String>,
@@ -61,6 +71,9 @@ impl Take {
             Event::Taken { key, holds, term } if term >= self.term => {
                 (self.key, self.holds, self.agent, self.term) = (Some(key), holds, Some(journal), term);
             }
+            Event::Queued { key, place } => (self.key, self.queued) = (Some(key), Some(place)),
+            Event::Departed(departure) => _ = self.departures.insert(departure.stint, (departure, time)),
+            Event::Ousted { remark } => self.remark = Some(remark),
             Event::Watching => self.watchers.push(journal),
             Event::AttemptStarted { attempt, world_size, nodes } => {
                 let view = self.attempt(attempt, time);
@@ -111,12 +124,52 @@ impl Take {
             Some(_) => Outcome::Failed { attempt: None, failure },
             None => Outcome::CANCELLED,
         });
+        self.end_unrecorded();
+    }
+
+    /// For a job that is queued, and has no outcome. `is_asked` says that Oarlock was to cancel it.
+    pub(super) fn stand(&mut self, standing: Standing, is_asked: bool) {
+        let failed = |failure| Outcome::Failed { attempt: None, failure };
+        self.outcome = Some(match standing {
+            Standing::Waiting(reason) => return self.waiting = Some(reason),
+            Standing::Running => return,
+            _ if is_asked => Outcome::CANCELLED,
+            Standing::Failed(failure) => failed(failure),
+            Standing::Forgotten(text) if self.is_seated() => {
+                failed(Failure::new(FailureKind::NodeLost, text))
+            }
+            Standing::Cancelled(text) | Standing::Forgotten(text) => {
+                self.remark.get_or_insert(text);
+                Outcome::CANCELLED
+            }
+        });
+        self.end_unrecorded();
+    }
+
+    fn end_unrecorded(&mut self) {
         let last_word = self.attempts.last().map(|last| last.ended.unwrap_or(last.started));
         self.ended = last_word.or(self.called.map(|(time, _)| time));
     }
 
     /// An attempt whose agent died ends with the job.
     pub(super) fn close_attempts(&mut self) {
+        for (Departure { attempt, failure, .. }, time) in self.departures.values() {
+            let last = self.attempts.iter_mut().find(|each| Some(each.attempt) == *attempt);
+            let Some((last, mut failure)) = last.zip(failure.clone()) else { continue };
+            if failure.kind == FailureKind::Timeout {
+                failure.kind = FailureKind::Preempted;
+            }
+            last.ended.get_or_insert(*time);
+            // Its nodes saw only a signal or a silence, and the steward has learned what was behind it.
+            let is_vague = |seen: &Failure| {
+                seen.kind == FailureKind::Preempted
+                    || (seen.kind == FailureKind::NodeLost
+                        && (failure.kind != seen.kind || failure.node.is_some()))
+            };
+            if last.failure.as_ref().is_none_or(is_vague) {
+                last.failure = Some(failure);
+            }
+        }
         if let Some((open, outcome)) =
             self.attempts.last_mut().filter(|last| last.ended.is_none()).zip(self.outcome.as_mut())
         {
@@ -131,10 +184,15 @@ impl Take {
         self.agent.is_some()
     }
 
+    /// A stint of it has begun, and has not been seen to end.
+    pub fn is_seated(&self) -> bool {
+        self.has_run() && self.departures.range(self.term..).next().is_none()
+    }
+
     pub fn status(&self) -> Status {
         match &self.outcome {
             Some(outcome) => Status::of(outcome),
-            None if self.agent.is_some() => Status::Running,
+            None if self.is_seated() && self.waiting.is_none() => Status::Running,
             None => Status::Pending,
         }
     }
@@ -165,6 +223,9 @@ impl JobView {
             cached: made.reused_from.is_some(),
             cached_from: made.reused_from.clone(),
             miss: made.miss.clone(),
+            slurm_job: takes.iter().rev().find_map(|take| Some(take.queued.as_ref()?.id.clone())),
+            waiting: takes.iter().find_map(|take| take.waiting.clone()),
+            remark: last.remark.clone(),
             failure: match &last.outcome {
                 Some(Outcome::Failed { failure, .. }) => Some(failure.clone()),
                 _ => None,

@@ -37,7 +37,7 @@ impl Life {
             key: ready.key,
             cache: task.cache.then(|| (ready.parts, call.inputs.clone())),
             holds: ready.holding.clone(),
-            tethered: self.run.kind == Kind::Call,
+            tethered: self.run.kind == Kind::Call || self.driver.cluster.is_some(),
             setting: task.setting.clone(),
             code: task.code.clone(),
             brief: brief.to_string(),
@@ -54,11 +54,14 @@ impl Life {
             (true, true) => Some(format!("[{name}] ")),
             (true, false) => Some(format!("[{name} rank ${{rank}}] ")),
         };
+        let prefix = if is_one_of_many { format!("{name}: ") } else { String::new() };
+        if let Some(cluster) = &self.driver.cluster {
+            return Box::pin(self.execute_on(cluster, job, prefix, ready.reasons, inbox)).await;
+        }
         let plan = Plan::new(job, &self.driver.agents, Some(&self.driver.store))?;
         self.set_status(Status::Running);
         self.tell("started");
-        let (started, prefix) =
-            (Instant::now(), if is_one_of_many { format!("{name}: ") } else { String::new() });
+        let started = Instant::now();
         // Boxed, so that the thousands of jobs that only wait stay small.
         let finished =
             Box::pin(Supervision::new(plan, &self.driver.agents, prefix).run(inbox, &|_| {})).await?;

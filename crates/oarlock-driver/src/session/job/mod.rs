@@ -1,6 +1,7 @@
 //! One job, from its call to its end.
 
 mod execute;
+mod far;
 mod prepare;
 
 use std::cell::{Cell, RefCell};
@@ -8,9 +9,7 @@ use std::rc::Rc;
 
 use oarlock_os::off_loop;
 use oarlock_store::Status;
-use oarlock_types::{
-    Event, Failure, FailureKind, FailureReport, Holding, Outcome, Parts, Value, short_job_id,
-};
+use oarlock_types::{Event, FailureReport, Holding, Outcome, Parts, Value, short_job_id};
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
@@ -47,6 +46,8 @@ pub(super) struct JobState {
     pub(super) ending: watch::Sender<Option<Rc<Ending>>>,
     /// Somebody has seen how it ended.
     pub(super) observed: Cell<bool>,
+    /// A scheduler has it, or it has ended, so it needs this driver no more.
+    pub(super) is_let_go: Cell<bool>,
     pub(super) shown: RefCell<Vec<Shown>>,
 }
 
@@ -78,7 +79,9 @@ struct Ready<'a> {
     results: Vec<Option<Value>>,
     first_attempt: u32,
     holding: Holding,
-    _share: Share<'a>,
+    /// Why no stored result would do.
+    reasons: Vec<String>,
+    _share: Option<Share<'a>>,
 }
 
 pub(super) fn submit(driver: &Rc<Driver>, run: &Rc<RunState>, submission: &Rc<Submission>, call: Arguments) {
@@ -95,6 +98,7 @@ pub(super) fn submit(driver: &Rc<Driver>, run: &Rc<RunState>, submission: &Rc<Su
         interrupts,
         ending: watch::Sender::new(None),
         observed: Cell::new(false),
+        is_let_go: Cell::new(false),
         shown: RefCell::default(),
     });
     let number = run.add(&job);
@@ -114,16 +118,14 @@ pub(super) fn submit(driver: &Rc<Driver>, run: &Rc<RunState>, submission: &Rc<Su
         life.record_call(&call);
     }
     tokio::task::spawn_local(async move {
-        let ending = life.live(&call, &mut inbox).await.unwrap_or_else(|error| {
-            let failure = Failure::new(FailureKind::Startup, error.to_string());
-            Ending {
-                refusal: Some(error.to_string()),
-                ..life.end(Outcome::Failed { attempt: None, failure })
-            }
+        let ending = (life.live(&call, &mut inbox).await).unwrap_or_else(|error| Ending {
+            refusal: Some(error.to_string()),
+            ..life.end(Outcome::unable(&error))
         });
         life.announce(&ending);
         life.set_status(ending.status);
         life.job.ending.send_replace(Some(Rc::new(ending)));
+        life.run.let_go(&life.job);
         life.run.job_ended();
     });
 }

@@ -53,22 +53,30 @@ impl Life {
                 Err(more) => reasons.extend(more),
             }
         }
-        if self.run.is_dry() {
+        if self.run.is_dry() && !self.driver.address.queues {
             self.run.plan(json!({"task": task.name, "cached": false, "size": fitted.size, "miss": reasons}));
             return Ok(Err(self.blank()));
         }
         if !reasons.is_empty() {
-            self.record(Event::Missed { reasons });
+            self.record(Event::Missed { reasons: reasons.clone() });
         }
         if self.driver.store.is_remote() {
             let (store, owner, inputs) =
                 (self.driver.store.clone(), Owner(self.job.id.clone()), call.inputs.clone());
             off_loop(move || store.publish(&owner, &inputs)).await?;
         }
-        let (share, holding) =
-            self.driver.machine.acquire(self.job.ticket, self.job.urgency.get(), fitted.demand).await;
+        let turn = self.driver.machine.acquire(self.job.ticket, self.job.urgency.get(), fitted.demand);
+        let (share, holding) = if self.driver.address.queues { None } else { Some(turn.await) }.unzip();
         self.run.calls_stored(self.recorded.get().unwrap_or_default()).await;
-        Ok(Ok(Ready { parts, key, results, first_attempt, holding, _share: share }))
+        Ok(Ok(Ready {
+            parts,
+            key,
+            results,
+            first_attempt,
+            holding: holding.unwrap_or_default(),
+            reasons,
+            _share: share,
+        }))
     }
 
     /// The results of the jobs among its arguments.
@@ -112,6 +120,7 @@ impl Life {
                 .map(|(name, digest)| (name.clone(), digests.get(digest).copied().unwrap_or(digest).into())),
         );
         parts.extend([("gang size".into(), fitted.size.clone()), ("device".into(), fitted.device.clone())]);
+        parts.extend(fitted.environment.clone().map(|digest| ("the nodes' environment".into(), digest)));
         parts
     }
 

@@ -29,6 +29,7 @@ impl Driver {
         let is_resumable = self.is_recording && origin.name.is_some();
         let state = Rc::new(RunState {
             is_resumable,
+            origin: Some(origin.clone()),
             name: name.clone(),
             ..RunState::new(run, generation, kind, dry_run)
         });

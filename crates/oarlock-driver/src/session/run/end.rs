@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Owner, Status};
-use oarlock_types::{Conclusion, counted, duration};
+use oarlock_types::{Conclusion, counted, duration, variables};
 use tokio::task::spawn_local;
 
 use super::{Closing, RunState};
@@ -46,6 +46,11 @@ impl Driver {
 
     /// The process that began the run has exited or was killed.
     pub(in crate::session) fn lose_caller(self: &Rc<Self>, run: &Rc<RunState>) {
+        if std::env::var_os(variables::SOURCES).is_some() && !run.is_ending.get() {
+            return drop(spawn_local(self.clone().leave_to_next_driver(run.clone())));
+        } else if self.address.queues && run.kind != Kind::Call {
+            spawn_local(self.clone().leave_to_queue(run.clone()));
+        }
         match run.kind {
             Kind::Submission | Kind::Borrowed => {}
             Kind::Call => run.stop(Interrupt::Abandon),
@@ -77,6 +82,7 @@ impl Driver {
             .iter()
             .find(|job| job.status.get() == Status::Failed && !job.observed.get())
             .and_then(ending);
+        let unobserved = unobserved.or(if how.is_some() { self.await_offspring(&run).await } else { None });
         let failed =
             |ending: &Ending| Conclusion::Failed { error: ending.report.clone().unwrap_or_default() };
         let conclusion = how.map(|how| match (how, jobs.first().and_then(ending), &unobserved) {
@@ -150,11 +156,16 @@ impl Driver {
         if let Some(Ok(Err(error))) = futures_util::future::OptionFuture::from(closing).await {
             self.live.say(format!("the run's record is incomplete: {error}"));
         }
-        let (run, is_dry) = (state.watcher.run.clone(), state.is_dry());
+        // The scripts of a dry run can be submitted, and need their files.
+        let (run, is_dry, has_scripts) = (state.watcher.run.clone(), state.is_dry(), self.address.queues);
         let code = self.agents.scratch.join(format!("{}.{}", state.id(), state.generation));
         off_loop(move || {
             std::fs::remove_dir_all(code).ok();
-            if is_dry { run.remove().map_err(Into::into) } else { run.summarise() }
+            match (is_dry, has_scripts) {
+                (true, true) => Ok(()),
+                (true, false) => run.remove().map_err(Into::into),
+                (false, _) => run.summarise(),
+            }
         })
         .await
         .ok();

@@ -2,22 +2,23 @@
 
 mod begin;
 mod end;
+mod entrust;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use oarlock_store::{Journal, Run, Status};
-use oarlock_types::{Conclusion, Event, Signal};
+use oarlock_types::{Conclusion, Event, Origin, Signal};
 use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::job::JobState;
 use super::protocol::{Ending, Kind};
-use super::watcher::Watcher;
 use crate::display::Table;
 use crate::supervisor::Interrupt;
+use crate::watcher::Watcher;
 
 /// What the caller is told when its run has ended.
 #[derive(Clone, Serialize)]
@@ -36,6 +37,7 @@ pub(super) struct RunState {
     /// When this generation began, unless it is the first.
     pub(super) resumed: Option<Instant>,
     pub(super) is_resumable: bool,
+    pub(super) origin: Option<Origin>,
     pub(super) jobs: RefCell<HashMap<String, Rc<JobState>>>,
     pub(super) table: RefCell<Table>,
     /// Set once the whole run is being stopped.
@@ -45,6 +47,8 @@ pub(super) struct RunState {
     journal: Option<Journal>,
     plan: RefCell<Vec<serde_json::Value>>,
     unfinished: watch::Sender<usize>,
+    /// How many of those need this driver.
+    held: watch::Sender<usize>,
     /// How many calls have been recorded, and how many of them are known to be in the store.
     calls: Cell<(u64, u64)>,
     is_ending: Cell<bool>,
@@ -62,12 +66,14 @@ impl RunState {
             kind,
             resumed: (generation > 0).then(Instant::now),
             is_resumable: false,
+            origin: None,
             jobs: RefCell::default(),
             table: RefCell::default(),
             stopping: Cell::new(None),
             closed: watch::Sender::new(None),
             plan: RefCell::default(),
             unfinished: watch::Sender::new(0),
+            held: watch::Sender::new(0),
             calls: Cell::default(),
             is_ending: Cell::new(false),
             concluded: Cell::new(None),
@@ -106,8 +112,15 @@ impl RunState {
     pub(super) fn add(&self, job: &Rc<JobState>) -> u64 {
         self.jobs.borrow_mut().insert(job.id.clone(), job.clone());
         self.unfinished.send_modify(|count| *count += 1);
+        self.held.send_modify(|count| *count += 1);
         self.stopping.get().inspect(|interrupt| _ = job.interrupts.send(*interrupt));
         self.table.borrow_mut().add(&job.task)
+    }
+
+    pub(super) fn let_go(&self, job: &JobState) {
+        if !job.is_let_go.replace(true) {
+            self.held.send_modify(|count| *count -= 1);
+        }
     }
 
     pub(super) fn job_ended(&self) {
@@ -147,10 +160,13 @@ impl RunState {
         running.for_each(|job| _ = job.interrupts.send(Interrupt::Warn));
     }
 
-    /// The workflow has gone, so its jobs that have not begun will not be asked for.
+    /// The workflow has gone, so its jobs that have not begun will not be asked for. Those in a
+    /// cluster's queue keep their place, for a resume.
     fn drop_queued_jobs(&self) {
         let jobs = self.jobs.borrow();
-        let queued = jobs.values().filter(|job| job.parent.is_none() && job.status.get() == Status::Pending);
+        let queued = jobs.values().filter(|job| {
+            job.parent.is_none() && job.status.get() == Status::Pending && !job.is_let_go.get()
+        });
         queued.for_each(|job| _ = job.interrupts.send(Interrupt::Signal(Signal::TERM)));
     }
 

@@ -11,10 +11,14 @@ use tokio::time::Instant;
 
 use crate::Error;
 
-pub(super) struct Snapshot {
-    pub(super) view: RunView,
+/// A run of thousands of jobs is slow to read, and the store gets this many times as long to itself.
+const REST: u32 = 4;
+
+pub(crate) struct Snapshot {
+    pub(crate) view: RunView,
     /// When the reading began.
-    pub(super) taken: Instant,
+    pub(crate) taken: Instant,
+    took: Duration,
     places: HashMap<String, usize>,
     children: HashMap<String, Vec<String>>,
 }
@@ -28,32 +32,32 @@ impl Snapshot {
                 .iter()
                 .for_each(|parent| children.entry(parent.clone()).or_default().push(job.id.clone()));
         }
-        Self { view, taken, places, children }
+        Self { view, taken, took: taken.elapsed().min(Duration::from_secs(1)), places, children }
     }
 
-    pub(super) fn job(&self, id: &str) -> Option<&JobView> {
+    pub(crate) fn job(&self, id: &str) -> Option<&JobView> {
         let place = *self.places.get(id)?;
         self.view.jobs.get(place).or_else(|| self.view.earlier_jobs.get(place - self.view.jobs.len()))
     }
 
-    pub(super) fn children(&self, id: &str) -> impl Iterator<Item = &JobView> {
+    pub(crate) fn children(&self, id: &str) -> impl Iterator<Item = &JobView> {
         self.children.get(id).into_iter().flatten().filter_map(|child| self.job(child))
     }
 }
 
 /// However many wait on a run, it is read once for them all.
-pub(super) struct Watcher {
-    pub(super) run: Run,
+pub(crate) struct Watcher {
+    pub(crate) run: Run,
     state: Mutex<(Option<RunReader>, Option<Rc<Snapshot>>)>,
 }
 
 impl Watcher {
-    pub(super) fn new(run: Run) -> Self {
+    pub(crate) fn new(run: Run) -> Self {
         Self { run, state: Mutex::default() }
     }
 
     /// A reading that began at `since` or later.
-    pub(super) async fn read(&self, since: Instant) -> Result<Rc<Snapshot>, Error> {
+    pub(crate) async fn read(&self, since: Instant) -> Result<Rc<Snapshot>, Error> {
         let mut state = self.state.lock().await;
         if let Some(latest) = state.1.clone().filter(|latest| latest.taken >= since) {
             return Ok(latest);
@@ -67,9 +71,20 @@ impl Watcher {
     }
 
     /// Reads until `find` has an answer, less often as the wait grows long.
-    pub(super) async fn until<T>(
+    pub(crate) async fn until<T>(
+        &self,
+        since: Instant,
+        find: impl FnMut(&Snapshot) -> Option<T>,
+    ) -> Result<T, Error> {
+        let longest = self.run.store.poll_interval();
+        self.until_paced(since, |waited| (waited / 4).clamp(Duration::from_millis(10), longest), find).await
+    }
+
+    /// `pause` is given the time that it has waited.
+    pub(crate) async fn until_paced<T>(
         &self,
         mut since: Instant,
+        pause: impl Fn(Duration) -> Duration,
         mut find: impl FnMut(&Snapshot) -> Option<T>,
     ) -> Result<T, Error> {
         let began = Instant::now();
@@ -78,8 +93,7 @@ impl Watcher {
             if let Some(found) = find(&snapshot) {
                 return Ok(found);
             }
-            let pause =
-                (began.elapsed() / 4).clamp(Duration::from_millis(10), self.run.store.poll_interval());
+            let pause = pause(began.elapsed()).max(snapshot.took * REST);
             since = Instant::now();
             drop(snapshot);
             tokio::time::sleep(pause).await;

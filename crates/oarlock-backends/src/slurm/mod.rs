@@ -1,0 +1,13 @@
+//! Slurm: scripts for it, its commands, and what its answers mean.
+
+mod board;
+mod commands;
+mod fate;
+mod script;
+mod surroundings;
+
+pub use self::board::BOARD;
+pub use self::commands::{Submission, cancel, requeue, submit};
+pub use self::fate::{Fate, Verdict, last_words};
+pub use self::script::{Needs, Script, Work};
+pub use self::surroundings::{Allocation, OwnJob, Step};

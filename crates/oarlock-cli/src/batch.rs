@@ -1,0 +1,55 @@
+//! `oarlock batch` and `oarlock node`, which Slurm runs.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use oarlock_driver::steward::{self, Duty, Orders};
+use oarlock_store::{Profile, Run};
+use oarlock_types::{Installation, RunId};
+
+use crate::{Ending, Error, launch};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[arg(long, value_parser = |name: &str| Run::parse_name(name).ok_or("not a run's name"))]
+    run: Option<RunId>,
+    #[arg(long)]
+    within: bool,
+    #[arg(long, default_value_t = 2)]
+    idle_requeues: u32,
+    #[arg(long, num_args = 1.., allow_hyphen_values = true, value_terminator = ";")]
+    each_node: Vec<OsString>,
+    #[arg(long)]
+    tasks: Option<PathBuf>,
+    /// The Python that resumes the run
+    #[arg(long, requires = "run")]
+    drive: Option<PathBuf>,
+    #[arg(last = true)]
+    launch: Vec<OsString>,
+}
+
+pub(crate) fn run(args: Args) -> Result<Ending, Error> {
+    // The script names the store, so an edit to the settings cannot harm a job that is queued.
+    let location = Profile::default().location()?;
+    if let Some((python, run)) = args.drive.zip(args.run.clone()) {
+        return Ok(if steward::drive(location, run, &python)? { Ending::Success } else { Ending::FailedRun });
+    }
+    let duty = args.tasks.map_or_else(
+        || launch::duty(args.launch.into_iter().skip(1).collect()),
+        |file| Ok(Duty::Tasks(file)),
+    )?;
+    let orders = Orders {
+        location,
+        run: args.run,
+        is_within: args.within,
+        idle_requeues: args.idle_requeues,
+        each_node: args.each_node,
+    };
+    Ok(steward::serve(orders, duty)?.map_or(Ending::Success, launch::conclude))
+}
+
+pub(crate) fn node(installation: Installation) -> Result<(), Error> {
+    oarlock_driver::cluster::serve(installation.clone(), |args, sources| {
+        launch::of_node(args, sources, &installation)
+    })
+}

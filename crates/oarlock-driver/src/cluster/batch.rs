@@ -1,0 +1,198 @@
+//! One script, with one job or an array of them: its files, its start, and the showing of its output.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::OsString;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::rc::Rc;
+use std::time::Duration;
+
+use fs_err::File;
+use fs_err::os::unix::fs::OpenOptionsExt;
+use oarlock_backends::slurm::{self, BOARD, Needs, Submission, Work};
+use oarlock_os::off_loop;
+use oarlock_store::Run;
+use oarlock_types::{ChunkKind, Queued, Stream, split_job_id, variables};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::{Site, Venue};
+use crate::Error;
+use crate::display::Live;
+use crate::steward::Commission;
+
+const EXTENSIONS: [&str; 2] = ["out", "err"];
+const MOST_AT_ONCE: u64 = 1 << 20;
+
+/// A job on its way to the cluster.
+pub(crate) struct Errand {
+    pub(crate) run: Run,
+    pub(crate) generation: u32,
+    pub(crate) job: String,
+    pub(crate) needs: Needs,
+    pub(crate) directory: PathBuf,
+    pub(crate) cargo: Cargo,
+    /// Its files are written, and nothing is started.
+    pub(crate) is_preview: bool,
+}
+
+pub(crate) enum Cargo {
+    Task(Box<Commission>),
+    Launch(Vec<OsString>),
+    Drive,
+}
+
+pub(crate) enum Seat {
+    Queue(Queued),
+    /// A steward in the user's allocation.
+    Child(std::process::Child),
+    /// The script, for the first of its jobs.
+    Preview(Option<String>),
+}
+
+impl Errand {
+    /// They can be elements of one array.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        (&self.run.id, self.generation, &self.needs, &self.directory)
+            == (&other.run.id, other.generation, &other.needs, &other.directory)
+    }
+
+    pub(super) fn script_file(&self) -> PathBuf {
+        let name = if matches!(self.cargo, Cargo::Drive) { "workflow" } else { split_job_id(&self.job).1 };
+        self.run.batch_directory(self.generation).join(format!("{name}.sh"))
+    }
+}
+
+/// It may hold a task's `env` or a script's arguments.
+fn private(path: &Path) -> io::Result<File> {
+    fs_err::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+/// Blocks. Returns a seat for each errand.
+pub(super) fn start(venue: &Venue, python: &Path, errands: &[Errand]) -> Result<Vec<Seat>, Error> {
+    let [first, ..] = errands else { return Ok(Vec::new()) };
+    let (file, tasks) = (first.script_file(), first.script_file().with_extension("json"));
+    fs_err::create_dir_all(first.run.batch_directory(first.generation))?;
+    let work = match &first.cargo {
+        Cargo::Task(_) => {
+            let mut lines = io::BufWriter::new(private(&tasks)?);
+            for errand in errands {
+                if let Cargo::Task(commission) = &errand.cargo {
+                    serde_json::to_writer(&mut lines, commission).map_err(io::Error::from)?;
+                    writeln!(lines)?;
+                }
+            }
+            lines.flush().map(|()| Work::Tasks(&tasks, errands.len()))?
+        }
+        Cargo::Launch(args) => Work::Launch(args),
+        Cargo::Drive => Work::Drive,
+    };
+    let site = Site { directory: &first.directory, store: &first.run.store.location, python };
+    let script = venue.script(&first.needs, work, &site)?;
+    private(&file)?.write_all(script.as_bytes())?;
+    if first.is_preview {
+        let mut script = Some(script);
+        return Ok(errands.iter().map(|_| Seat::Preview(script.take())).collect());
+    }
+    // Made here, so that NFS has not noted their absence.
+    let [output, errors] = EXTENSIONS.map(|extension| private(&file.with_extension(extension)));
+    let run = OsString::from(format!("--run={}", first.run.name()));
+    if !venue.queues() {
+        let mut bash = Command::new("bash");
+        bash.arg(&file).arg(run).process_group(0).stdin(Stdio::null()).env_remove(variables::DETACHED);
+        // A step's binding to CPUs would not fit the next step.
+        std::env::vars_os()
+            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SLURM_CPU_BIND"))
+            .for_each(|(name, _)| _ = bash.env_remove(name));
+        return Ok(vec![Seat::Child(bash.stdout(output?.into_file()).stderr(errors?.into_file()).spawn()?)]);
+    }
+    let whole = slurm::submit(Submission { profile: &venue.profile, script: &file, args: &[&run] })
+        .map_err(|error| Error::Refused(format!("Slurm did not take {}: {error}", first.needs.name)))?;
+    let seat = |index| {
+        let id = if errands.len() > 1 { format!("{}_{index}", whole.id) } else { whole.id.clone() };
+        let queued = Queued { id, ..whole.clone() };
+        BOARD.expect(&queued);
+        Seat::Queue(queued)
+    };
+    Ok((0..errands.len()).map(seat).collect())
+}
+
+/// Looks often at first, and so that a result is late by about a hundredth of the wait for it.
+pub(super) fn pause(waited: Duration) -> Duration {
+    (waited / 100).clamp(Duration::from_millis(25), Duration::from_secs(2))
+}
+
+pub(super) struct Batch {
+    pub(super) script: PathBuf,
+    /// Its jobs that have not ended.
+    open: Cell<usize>,
+    /// The reason for waiting that the user was last told.
+    pub(super) told: RefCell<String>,
+    live: Rc<Live>,
+    channel: usize,
+    /// How far its two files have been shown, and when that was.
+    shown: Mutex<([u64; 2], Instant)>,
+}
+
+impl Batch {
+    pub(super) fn new(script: PathBuf, jobs: usize, live: Rc<Live>) -> Rc<Self> {
+        let (channel, shown) = (live.new_channel(), Mutex::new(([0; 2], Instant::now())));
+        let batch =
+            Rc::new(Self { script, open: Cell::new(jobs), told: RefCell::default(), live, channel, shown });
+        let (weak, began) = (Rc::downgrade(&batch), Instant::now());
+        tokio::task::spawn_local(async move {
+            while let Some(batch) = weak.upgrade() {
+                batch.show().await;
+                drop(batch);
+                tokio::time::sleep(pause(began.elapsed()).min(Duration::from_millis(500))).await;
+            }
+        });
+        batch
+    }
+
+    /// All that its jobs have written so far.
+    async fn show(&self) {
+        let asked = Instant::now();
+        let mut shown = self.shown.lock().await;
+        if shown.1 > asked {
+            return;
+        }
+        shown.1 = Instant::now();
+        for (stream, offset) in Stream::BOTH.into_iter().zip(&mut shown.0) {
+            loop {
+                let (path, from) = (self.script.with_extension(EXTENSIONS[stream as usize]), *offset);
+                // Opened each time, since only that makes NFS look for more.
+                let read = move || {
+                    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+                    file.seek(SeekFrom::Start(from))?;
+                    file.take(MOST_AT_ONCE).read_to_end(&mut bytes).map(|_| bytes)
+                };
+                let bytes = off_loop(read).await.unwrap_or_default();
+                let count = bytes.len() as u64;
+                if count > 0 {
+                    *offset += count;
+                    self.live.relay(self.channel, stream, ChunkKind::Data, bytes).await;
+                }
+                if count < MOST_AT_ONCE {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// The script and Slurm's messages stay. The store has the ranks' output.
+    pub(super) async fn job_ended(&self) {
+        self.show().await;
+        self.open.update(|open| open - 1);
+        if self.open.get() == 0 {
+            for stream in Stream::BOTH {
+                self.live.relay(self.channel, stream, ChunkKind::End, Vec::new()).await;
+            }
+            self.live.relay(self.channel, Stream::Stdout, ChunkKind::Done, Vec::new()).await;
+            let spent = ["json", "out"].map(|extension| self.script.with_extension(extension));
+            off_loop(move || spent.map(|file| std::fs::remove_file(file).ok())).await;
+        }
+    }
+}

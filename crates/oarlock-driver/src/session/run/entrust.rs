@@ -1,0 +1,117 @@
+//! The parts of a run that a cluster has, and that go on without this driver.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use oarlock_backends::slurm::Needs;
+use oarlock_os::off_loop;
+use oarlock_store::Status;
+use oarlock_types::Event;
+use tokio::time::Instant;
+
+use super::RunState;
+use crate::Error;
+use crate::cluster::{Cargo, Errand, SOURCES, Seat, keep_sources};
+use crate::session::Driver;
+use crate::session::protocol::Ending;
+use crate::session::requests::refuse;
+
+impl Driver {
+    pub(in crate::session) async fn settle(&self) {
+        for run in self.open_runs().iter().filter(|_| self.cluster.is_some()) {
+            run.held.subscribe().wait_for(|count| *count == 0).await.ok();
+            run.calls_stored(u64::MAX).await;
+        }
+    }
+
+    /// `entrusts` says that the whole generation was this driver's.
+    async fn leave(&self, run: &Rc<RunState>, entrusts: bool) {
+        if entrusts {
+            run.record(None, Event::Entrusted);
+        }
+        if let Some(journal) = &run.journal {
+            journal.close().await.ok();
+        }
+        self.runs.send_modify(|runs| runs.retain(|other| !Rc::ptr_eq(other, run)));
+    }
+
+    /// The caller has gone, and a login node is no place to linger.
+    pub(super) async fn leave_to_queue(self: Rc<Self>, run: Rc<RunState>) {
+        run.held.subscribe().wait_for(|count| *count == 0).await.ok();
+        if !run.is_idle() && run.stopping.get().is_none() {
+            self.leave(&run, run.origin.is_some()).await;
+        }
+    }
+
+    /// The job in which the workflow's function ran is being requeued.
+    pub(super) async fn leave_to_next_driver(self: Rc<Self>, run: Rc<RunState>) {
+        if let Some(cluster) = &self.cluster {
+            cluster.fall_still().await;
+            // So that the jobs which it has just queued are recorded.
+            tokio::task::yield_now().await;
+        }
+        self.leave(&run, true).await;
+    }
+
+    pub(in crate::session) async fn defer(&self, id: &str) -> Result<(), Error> {
+        let Some(((run, origin), cluster)) =
+            self.run(id).and_then(|run| Some((run.clone(), run.origin.clone()?))).zip(self.cluster.as_ref())
+        else {
+            return refuse(format!("run {id} has ended"));
+        };
+        let (stored, generation) = (run.watcher.run.clone(), run.generation);
+        let (directory, file) = (origin.directory.clone(), stored.batch_directory(generation).join(SOURCES));
+        off_loop(move || keep_sources(origin.file.as_deref(), &origin.directory, &file)).await?;
+        run.calls_stored(u64::MAX).await;
+        let grace = Duration::from_secs(15);
+        let needs = Needs {
+            name: run.name.clone(),
+            min_nodes: 1,
+            max_nodes: 1,
+            ranks_per_node: 1,
+            grace,
+            ..Needs::default()
+        };
+        let errand = Errand {
+            run: stored,
+            generation,
+            job: id.into(),
+            needs,
+            directory,
+            cargo: Cargo::Drive,
+            is_preview: false,
+        };
+        let handed = cluster.hand_over(errand, &mut tokio::sync::mpsc::unbounded_channel().1).await?;
+        if let Some(Seat::Queue(place)) = handed.map(|handed| handed.seat) {
+            run.record(None, Event::Queued { key: String::new(), place });
+        }
+        self.leave(&run, true).await;
+        Ok(())
+    }
+
+    /// On a cluster, the jobs that tasks submit have other drivers. Returns a failure of one that nobody saw.
+    pub(super) async fn await_offspring(&self, run: &RunState) -> Option<Ending> {
+        self.cluster.as_ref().filter(|_| !run.is_dry())?;
+        let mut has_asked = false;
+        let quiet = run.watcher.until(Instant::now(), |now| {
+            let offspring = || {
+                let jobs = now.view.jobs.iter().filter(|job| job.parent.is_some());
+                jobs.filter_map(|job| {
+                    Some((job, job.takes.last().filter(|take| take.generation == run.generation)?))
+                })
+            };
+            if offspring().any(|(_, take)| take.outcome.is_none()) {
+                if run.stopping.get().is_some() && !std::mem::replace(&mut has_asked, true) {
+                    run.cancel_in_store(run.generation, run.id());
+                }
+                return None;
+            }
+            Some(
+                offspring()
+                    .find(|(job, take)| job.status == Status::Failed && !take.handled)
+                    .map(|(job, _)| Ending::of(job)),
+            )
+        });
+        quiet.await.ok().flatten()
+    }
+}

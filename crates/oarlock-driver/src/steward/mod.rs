@@ -1,0 +1,297 @@
+//! A Slurm job's batch script: it starts the nodes by `srun`, tells them what Slurm's signals mean, and starts
+//! them again or requeues the job until that has an outcome.
+
+mod charge;
+mod history;
+mod srun;
+mod workflow;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::time::Duration;
+
+use oarlock_backends::slurm::{self, Fate, OwnJob, Verdict, last_words};
+use oarlock_os::off_loop;
+use oarlock_store::{Run, Store, Take};
+use oarlock_types::{
+    Departure, Event, Failure, FailureKind, FailureReport, Location, Outcome, Program, RunId, Signal,
+    split_job_id, variables,
+};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use self::charge::Charge;
+pub(crate) use self::charge::Commission;
+pub use self::charge::Duty;
+use self::srun::{Heard, Srun};
+pub use self::workflow::drive;
+use crate::cluster::{Posted, Posting};
+use crate::{Error, Launched};
+
+const SIGNALS: [Signal; 5] = [Signal::TERM, Signal::INT, Signal::HUP, Signal::USR1, Signal::USR2];
+/// `oarlock cancel` signals the steward too, wherever it has Slurm's commands.
+const LOOK_FOR_CANCELLATION: Duration = Duration::from_secs(5);
+
+pub struct Orders {
+    pub location: Location,
+    /// `None` where the user has submitted the script.
+    pub run: Option<RunId>,
+    /// The script runs in the user's own allocation, which is not ours to requeue.
+    pub is_within: bool,
+    pub idle_requeues: u32,
+    pub each_node: Vec<OsString>,
+}
+
+struct Steward {
+    orders: Orders,
+    own: OwnJob,
+    charge: Charge,
+    signals: UnboundedReceiver<Signal>,
+}
+
+/// What follows a stint.
+enum Sequel {
+    /// With an outcome that is recorded.
+    Over(Outcome),
+    Again,
+    Requeued,
+}
+
+fn own_job() -> Result<OwnJob, Error> {
+    OwnJob::here().ok_or(Error::Refused("this script runs in a Slurm job; give it to sbatch".into()))
+}
+
+fn say(message: &str) {
+    writeln!(std::io::stderr(), "{message}").ok();
+}
+
+async fn is_cancelled(run: &Run, generation: u32, job: &str) -> bool {
+    let run = run.clone();
+    off_loop(move || run.cancellations()).await.is_ok_and(|asked| asked.cover(generation, job))
+}
+
+/// `None` if the job goes on after a requeue.
+pub fn serve(orders: Orders, duty: Duty) -> Result<Option<Launched>, Error> {
+    oarlock_os::block_on(async {
+        let (signals, own) = (oarlock_os::signals(&SIGNALS)?, own_job()?);
+        let location = Location { is_crowded: true, ..orders.location.clone() };
+        let store = if orders.run.is_some() { Store::attach(location)? } else { Store::create(location)? };
+        let charge = Charge::new(&store, &own, orders.is_within, orders.run.clone(), duty)?;
+        let mut steward = Steward { orders, own, charge, signals };
+        let outcome = match steward.see_through().await {
+            Ok(outcome) => outcome,
+            Err(error) => Some(steward.end(Outcome::unable(&error))),
+        };
+        let Steward { charge: Charge { run, job, name, policy, journal, .. }, orders, .. } = steward;
+        journal.close().await.ok();
+        if orders.run.is_none() || job == run.id.script_job() {
+            off_loop(move || run.summarise()).await.ok();
+        }
+        // Whoever submitted it through Oarlock gets the report there.
+        let report = match &outcome {
+            Some(Outcome::Failed { attempt, failure }) if orders.run.is_none() => Some(
+                FailureReport {
+                    task: &name,
+                    failure,
+                    attempt: *attempt,
+                    retries: policy.retries,
+                    job: Some(&job),
+                    resumable: false,
+                }
+                .to_string(),
+            ),
+            _ => None,
+        };
+        Ok(outcome.map(|outcome| Launched { outcome, report }))
+    })?
+}
+
+impl Steward {
+    fn record(&self, event: Event) {
+        self.charge.journal.record(Some(&self.charge.job), event);
+    }
+
+    fn end(&self, outcome: Outcome) -> Outcome {
+        self.record(Event::Ended { outcome: outcome.clone() });
+        outcome
+    }
+
+    async fn past(&self) -> Result<Take, Error> {
+        self.charge.journal.stored().await.ok();
+        let (run, generation) = (self.charge.run.clone(), self.charge.generation);
+        let view = off_loop(move || run.view()).await?;
+        let takes = view.all_jobs().filter(|job| job.id == self.charge.job).flat_map(|job| &job.takes);
+        Ok(takes.into_iter().find(|take| take.generation == generation).cloned().unwrap_or_default())
+    }
+
+    fn depart(&self, past: &Take, stint: u32, attempt: Option<u32>, failure: Option<Failure>) {
+        let progress = failure.as_ref().map(|_| history::progress(past, &self.charge.run, &self.charge.job));
+        self.record(Event::Departed(Departure {
+            stint,
+            attempt,
+            failure,
+            progress: progress.unwrap_or_default(),
+        }));
+    }
+
+    fn exhausted(&self, past: &Take) -> Option<Outcome> {
+        history::exhausted(past, &self.charge.policy, self.orders.idle_requeues)
+    }
+
+    async fn see_through(&mut self) -> Result<Option<Outcome>, Error> {
+        // A job's first start reads no journal, since an array's would each read those of all the others.
+        let mut past = Take::default();
+        if self.own.restarts > 0 && !self.orders.is_within {
+            past = self.past().await?;
+            if past.is_recorded {
+                return Ok(past.outcome);
+            } else if past.is_seated() {
+                let id = &self.own.place.id;
+                let failure = Fate::of_earlier(&self.own).failure(id).or(Fate::Requeued.failure(id));
+                self.depart(&past, past.term, past.attempts.last().map(|last| last.attempt), failure);
+                past = self.past().await?;
+            }
+            say(&OwnJob::mark(&self.own.place.id));
+        }
+        loop {
+            if is_cancelled(&self.charge.run, self.charge.generation, &self.charge.job).await {
+                return Ok(Some(self.end(Outcome::CANCELLED)));
+            } else if let Some(outcome) = self.exhausted(&past) {
+                return Ok(Some(self.end(outcome)));
+            }
+            match self.stint(&past).await? {
+                Sequel::Over(outcome) => return Ok(Some(outcome)),
+                Sequel::Requeued => return Ok(None),
+                Sequel::Again => past = self.past().await?,
+            }
+        }
+    }
+
+    fn posting(&self, past: &Take) -> Result<Posting, Error> {
+        let Charge { run, generation, job, policy, prefix, .. } = &self.charge;
+        let ((stint, first_attempt), mut work) = (history::next(past, policy), self.charge.work.clone());
+        if let Posted::Task { spec, .. } = &mut work
+            && let Program::Task(call) = &mut spec.program
+        {
+            // Its key stands for a job that had all its nodes throughout.
+            call.cache.take_if(|_| past.attempts.iter().any(|attempt| attempt.nodes != policy.max_nodes));
+        }
+        Ok(Posting {
+            work,
+            version: env!("CARGO_PKG_VERSION").into(),
+            run: run.id.clone(),
+            location: (*run.store.location).clone(),
+            secret: oarlock_os::new_secret()?,
+            stint,
+            first_attempt,
+            prefix: prefix.clone(),
+            receipt: run.batch_directory(*generation).join(format!("{}.outcome", split_job_id(job).1)),
+        })
+    }
+
+    async fn stint(&mut self, past: &Take) -> Result<Sequel, Error> {
+        let (posting, offset) =
+            (self.posting(past)?, self.own.place.errors.metadata().map_or(0, |about| about.len()));
+        let own_job = (!self.orders.is_within).then_some((variables::OWN_JOB, &*self.own.place.id));
+        let srun = Srun::start(&self.orders.each_node, &posting, own_job)?;
+        let Charge { run, generation, job, policy, .. } = &self.charge;
+        let cancellation = async {
+            tokio::time::sleep(LOOK_FOR_CANCELLATION).await;
+            while !is_cancelled(run, *generation, job).await {
+                tokio::time::sleep(LOOK_FOR_CANCELLATION).await;
+            }
+        };
+        let heard = srun.watch(&mut self.signals, policy.grace, cancellation).await;
+        let receipt =
+            std::fs::read(&posting.receipt).ok().and_then(|json| serde_json::from_slice(&json).ok());
+        let sequel = match receipt {
+            Some(outcome) => Sequel::Over(outcome),
+            None if heard.cancel => Sequel::Over(self.end(Outcome::CANCELLED)),
+            None => self.judge(&srun, &posting, heard, offset).await?,
+        };
+        srun.ended().await;
+        std::fs::remove_file(&posting.receipt).ok();
+        if matches!(sequel, Sequel::Over(_)) {
+            self.depart(past, u32::MAX, None, None);
+        }
+        Ok(sequel)
+    }
+
+    /// Of a stint whose nodes have left no outcome.
+    async fn judge(
+        &self,
+        srun: &Srun,
+        posting: &Posting,
+        heard: Heard,
+        offset: u64,
+    ) -> Result<Sequel, Error> {
+        let (own, id) = (self.own.clone(), &self.own.place.id);
+        let Verdict { fate, is_requeued, is_running } = off_loop(move || own.verdict(offset)).await;
+        let past = self.past().await?;
+        if let Some(outcome) = past.outcome.clone().filter(|_| past.is_recorded) {
+            return Ok(Sequel::Over(outcome));
+        }
+        let last = past.attempts.last().filter(|last| last.attempt >= posting.first_attempt);
+        let failure = match (fate, last) {
+            (None | Some(Fate::OutOfMemory(_)), _) if heard.warning && is_running => {
+                Fate::TimeLimit.failure(id)
+            }
+            (Some(fate), _) => fate.failure(id),
+            (None, _) if heard.term => Fate::Preempted.failure(id),
+            (None, Some(last)) => last
+                .failure
+                .clone()
+                .or(Some(Failure::new(FailureKind::NodeLost, "the first node's agent died"))),
+            (None, None) => {
+                let detail = last_words(&self.own.place.errors, offset);
+                let failure =
+                    Failure::new(FailureKind::Startup, format!("the nodes of Slurm job {id} did not start"));
+                return Ok(Sequel::Over(
+                    self.end(Outcome::Failed { attempt: None, failure: Failure { detail, ..failure } }),
+                ));
+            }
+        };
+        let Some(failure) = failure else {
+            if !is_cancelled(&self.charge.run, self.charge.generation, &self.charge.job).await {
+                self.record(Event::Ousted { remark: Fate::remark(id) });
+            }
+            // Its last checkpoint comes before its end.
+            srun.ended().await;
+            return Ok(Sequel::Over(self.end(Outcome::CANCELLED)));
+        };
+        let attempt = last.map(|last| last.attempt);
+        self.depart(&past, posting.stint.number, attempt, Some(failure.clone()));
+        let has_nodes = is_running && !heard.term;
+        let is_evicted = matches!(failure.kind, FailureKind::Timeout | FailureKind::Preempted);
+        let stranded = (self.orders.is_within && !has_nodes)
+            .then(|| Outcome::Failed { attempt, failure: failure.clone() });
+        if let Some(outcome) = self.exhausted(&self.past().await?).or(stranded) {
+            if is_requeued && !self.orders.is_within {
+                slurm::cancel(id).ok();
+            }
+            return Ok(Sequel::Over(self.end(outcome)));
+        }
+        let is_in_place = has_nodes && (self.orders.is_within || !is_evicted);
+        let sequel = if is_in_place { "restarting on the same nodes" } else { "it goes back into the queue" };
+        say(&format!("oarlock: {}{}; {sequel}", self.charge.prefix, failure.message));
+        if is_in_place {
+            return Ok(Sequel::Again);
+        }
+        Ok(match if is_requeued { Ok(()) } else { requeue(&self.own).await } {
+            Ok(()) => Sequel::Requeued,
+            Err(error) => {
+                let message = format!("{}, and could not be requeued: {error}", failure.message);
+                Sequel::Over(self.end(Outcome::Failed { attempt, failure: Failure { message, ..failure } }))
+            }
+        })
+    }
+}
+
+async fn requeue(own: &OwnJob) -> std::io::Result<()> {
+    let own = own.clone();
+    // Slurm's SIGTERM may reach `scontrol` before its answer does.
+    off_loop(move || {
+        slurm::requeue(&own.place.id)
+            .or_else(|error| if own.verdict(u64::MAX >> 1).is_requeued { Ok(()) } else { Err(error) })
+    })
+    .await
+}

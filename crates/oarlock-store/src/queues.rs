@@ -1,0 +1,88 @@
+//! What the store has to do with a cluster's scheduler: the files that queued jobs need, and word of those jobs.
+
+use std::collections::HashSet;
+use std::io;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use jiff::Timestamp;
+use oarlock_types::{Queued, Signal, Standing};
+
+use crate::{Run, Store};
+
+const BATCHES: &str = "batches";
+const SECRET: &str = "secret";
+
+/// A queued job has no writer, so only its scheduler can tell a reader that it is gone.
+pub trait Scheduler: Sync {
+    /// `since` is when it was queued.
+    fn standing(&self, job: &Queued, since: Timestamp) -> Standing;
+    /// Returns once they have left the queue. The stewards of those that run get `signal`.
+    fn withdraw(&self, jobs: &[Queued], signal: Signal) -> io::Result<()>;
+}
+
+pub(crate) static SCHEDULER: OnceLock<&'static dyn Scheduler> = OnceLock::new();
+
+/// For all of this process's stores. Without it, a queued job stands as its journals have it.
+pub fn consult(scheduler: &'static dyn Scheduler) {
+    SCHEDULER.set(scheduler).ok();
+}
+
+impl Store {
+    /// Holds a directory `RUN.GENERATION` for each run that has queued jobs. The nodes must see it.
+    pub fn batches(&self) -> PathBuf {
+        self.location.local.join(BATCHES)
+    }
+
+    pub(crate) fn remove_batches(
+        &self,
+        is_doomed: impl Fn(&str, &std::path::Path) -> bool,
+    ) -> io::Result<()> {
+        use crate::objects::Objects;
+        let names = self.blobs.directory.directories(BATCHES)?;
+        let mut doomed = names
+            .iter()
+            .filter(|name| is_doomed(name.split('.').next().unwrap_or(name), &self.batches().join(name)));
+        doomed.try_for_each(|name| self.blobs.directory.delete_below(&format!("{BATCHES}/{name}")))
+    }
+
+    /// Those of dry runs, and of runs that another machine has removed from a bucket.
+    pub(crate) fn remove_stray_batches(
+        &self,
+        recorded: &HashSet<String>,
+        before: Timestamp,
+    ) -> io::Result<()> {
+        let is_old = |dir: &std::path::Path| {
+            dir.metadata()
+                .and_then(|about| about.modified())
+                .is_ok_and(|time| Timestamp::try_from(time).is_ok_and(|time| time < before))
+        };
+        self.remove_batches(|run, dir| !recorded.contains(run) && is_old(dir))
+    }
+
+    /// Lets launchers that share nothing but the store know each other.
+    pub fn secret(&self) -> io::Result<String> {
+        if self.objects.get(SECRET)?.is_none() {
+            self.objects.create(SECRET, oarlock_os::new_secret()?.as_bytes())?;
+        }
+        Ok(String::from_utf8_lossy(&self.objects.get(SECRET)?.unwrap_or_default()).into())
+    }
+}
+
+impl Run {
+    pub fn batch_directory(&self, generation: u32) -> PathBuf {
+        self.store.batches().join(format!("{}.{generation}", self.id.id))
+    }
+
+    /// Takes what `cancel` has marked out of the queue.
+    pub(crate) fn withdraw(&self) -> crate::Result<()> {
+        let Some(scheduler) = SCHEDULER.get() else { return Ok(()) };
+        let (view, asked) = (self.view()?, self.cancellations()?);
+        let takes = view.all_jobs().flat_map(|job| job.takes.iter().map(move |take| (job, take)));
+        let open =
+            takes.filter(|(job, take)| take.outcome.is_none() && asked.cover(take.generation, &job.id));
+        let driver = view.queued_driver.clone().filter(|_| asked.cover(view.generation, ""));
+        let jobs: Vec<_> = open.filter_map(|(_, take)| take.queued.clone()).chain(driver).collect();
+        Ok(scheduler.withdraw(&jobs, Signal::USR2)?)
+    }
+}
