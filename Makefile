@@ -14,8 +14,8 @@ export PYO3_PYTHON := $(BIN)/python
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/survive.py
 
-test: $(VENV)/.dev install $(VENV)/.horovod
-	cargo test --workspace --locked --quiet
+test: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed
+	cargo test --release --workspace --locked --quiet
 	$(BIN)/pytest -n 2 -m 'not s3 and not slurm' $(PYTEST_ARGS)
 
 # The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
@@ -24,7 +24,7 @@ test-s3: $(VENV)/.dev install
 	tests/beds/s3 exec $$bed $(BIN)/pytest -n 2 --s3 -m 'stores or s3' $(PYTEST_ARGS)
 
 # A test may take a whole cluster down, so each file has its own. Needs root and Debian.
-test-slurm: $(VENV)/.dev install $(VENV)/.horovod
+test-slurm: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed
 	$(call in_slurm,true)
 	$(MAKE) --jobs=2 --output-sync --keep-going $(patsubst tests/%.py,%.slurm,$(wildcard tests/test_slurm*.py))
 
@@ -67,6 +67,11 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.tools pyproject.toml
 # PyPI has only its source, which takes minutes to build.
 $(VENV)/.horovod: python/oarlock/build_horovod.py | $(VENV)/.dev install
 	$(BIN)/python -m oarlock.build_horovod
+	touch $@
+
+# It would compile this in each test that uses it.
+$(VENV)/.deepspeed: $(VENV)/.dev
+	PATH=$(BIN):$$PATH TORCH_EXTENSIONS_DIR=$(abspath $(VENV))/extensions python -c 'from deepspeed.comm.torch import build_shm_op; build_shm_op()'
 	touch $@
 
 # Each in an environment of its own, so that none is slowed by what the others install.

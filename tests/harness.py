@@ -108,6 +108,7 @@ class Project:
             "NOTES": str(base / "notes"),
             "TMPDIR": str(self.tmp),
             "XDG_CACHE_HOME": str(base / "cache"),
+            "TORCH_EXTENSIONS_DIR": str(BIN.parent / "extensions"),
             "PATH": f"{BIN}:{os.environ['PATH']}",
         }
         self._started = 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_strategies import STRATEGIES, named, shared_extensions  # noqa: F401
+from test_strategies import STRATEGIES, named
 
 pytestmark = pytest.mark.frameworks
 

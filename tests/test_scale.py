@@ -13,7 +13,7 @@ FLOW = """
     def train(kind: str, work: float = 0.2) -> None:
         probe.note("ran", kind=kind, size=ol.context().world_size)
         assert (kind, ol.context().world_size) != ("=<b>", 2), "no room"
-        time.sleep(work)
+        time.sleep(work * ol.context().rank + 0.01)
 
     @ol.task
     def plain(): ...
@@ -33,7 +33,7 @@ def test_scale_gives_a_table_a_csv_file_and_a_plot(project):
     ]
     assert run.out.split()[:5] == ["KIND", "NODES", "SECONDS", "SPEED-UP", "EFFICIENCY"]
     one, two, odd, failed = csv.DictReader((project.dir / "scale-train.csv").read_text().splitlines())
-    assert float(one["seconds"]) >= 0.3
+    assert float(two["seconds"]) >= 0.3
     speedup = float(one["seconds"]) / float(two["seconds"])
     assert (float(two["speedup"]), float(two["efficiency"])) == pytest.approx((speedup, speedup / 2))
     assert (odd["kind"], failed["seconds"], "AssertionError" in failed["error"]) == ("'=<b>", "", True)

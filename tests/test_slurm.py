@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from harness import until
-from slurm_bed import ask, profile, queue, stand_in, start_counter
+from slurm_bed import ask, drain, profile, queue, stand_in, start_counter
 from test_examples import FASHION, copy
 
 STRATEGIES = "ddp", "fsdp", "deepspeed", "horovod"
@@ -65,7 +65,7 @@ def test_a_profile_s_settings_reach_slurm_and_the_ranks(project):
         **settings,
         setup=["export FROM_SETUP=yes"],
         container=["env", "WRAPPED=yes"],
-        sbatch=["--comment=mine"],
+        sbatch=["--comment=my run"],
     )
     project.write("where.py", WHERE)
     run = project.launch("--nnodes=2", "--nproc-per-node=gpu", "where.py")
@@ -88,7 +88,7 @@ def test_a_profile_s_settings_reach_slurm_and_the_ranks(project):
         "Account=vision",
         "TimeLimit=01:30:00",
         "MinMemoryNode=3G",
-        "Comment=mine",
+        "Comment=my run",
     ):
         assert fact in job
 
@@ -99,6 +99,7 @@ def test_a_profile_s_settings_reach_slurm_and_the_ranks(project):
         ({"partition": "nowhere"}, "invalid partition specified: nowhere"),
         ({"partition": "a\n#SBATCH --hold"}, "cannot be Slurm's --partition"),
         ({"partiton": "main"}, "unknown field `partiton`"),
+        ({"sbatch": ["--output=mine"]}, "is for Oarlock to set"),
         ({"time": 30}, 'write "30m"'),
         ({"sbatch": ["exclusive"]}, "is not an option of sbatch"),
     ],
@@ -115,7 +116,7 @@ def test_a_wrong_profile_is_named(project, settings, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"setup": ["modul load CUDA"]}, "modul: command not found"),
+        ({"setup": ["test -e missing"]}, "status 1 from: test -e missing"),
         ({"container": ["no-apptainer"]}, "no-apptainer"),
     ],
 )
@@ -169,6 +170,11 @@ def test_a_task_s_preview_can_be_submitted_twice(project):
         project.notes("where", 2 * count)
         assert json.loads(project.oarlock("wait", "last").out) == {"text": "abab", "size": 2}
     assert len(project.runs()) == 2
+    drain()
+    kept = [
+        file.parent.name for file in project.dir.glob(".oarlock/batches/*/*") if b"hush" in file.read_bytes()
+    ]
+    assert not [name for name in kept if name.startswith(tuple(run["run"] for run in project.runs()))]
 
 
 def test_a_workflow_runs_caches_and_maps_by_arrays(project):
@@ -333,6 +339,43 @@ def test_an_allocation_s_nodes_are_used_without_queueing(project, opening):
     assert project.show()["result"] == [{"text": "abab", "size": 2}, [0, 1, 4, 9, 16]]
 
 
+@pytest.mark.parametrize("asked", [["--gpus-per-node=2"], ["--ntasks-per-node=2", "--gpus-per-task=1"]])
+def test_a_gang_gets_an_allocation_s_gpus(project, asked):
+    project.flow("@ol.task(gang=ol.Torch(nodes=2))\ndef train(): return ol.context().world_size")
+    project.write("where.py", WHERE)
+    assert project.run("salloc", "-N2", *asked, "oarlock", "run", "flow.py").out == "4\n"
+    project.run("salloc", "-N2", *asked, "oarlock", "launch", "--nproc-per-node=gpu", "where.py")
+    assert len(project.notes("where")) == 4
+
+
+def test_an_elastic_job_takes_the_nodes_that_there_are(project):
+    project.write("where.py", WHERE)
+    project.launch("--on=slurm", "--nnodes=1:3", "where.py")
+    assert [note["host"] for note in project.notes("where")] == ["node1", "node2"]
+
+
+def test_a_cluster_s_limit_on_queued_jobs_is_heeded(project):
+    refuse = "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1"
+    stand_in(
+        project, "sbatch", f'if grep -q "array=0-[2-9]" "${{@: -2:1}}"; then {refuse}; fi; exec $REAL "$@"'
+    )
+    project.flow(HELD)
+    project.write("go", "")
+    assert project.result("--on=slurm", "--count=5")["result"] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("command", ["launch hold.py", "run flow.py hold"])
+def test_a_job_whose_sbatch_timed_out_does_not_run(project, command):
+    stand_in(project, "sbatch", '$REAL --hold "$@"; echo Socket timed out >&2; exit 1')
+    project.flow(HELD)
+    project.write("hold.py", "import probe\nprobe.note('up')")
+    verb, *rest = command.split()
+    assert "timed out" in project.oarlock(verb, "--on=slurm", *rest, status=2 if verb == "launch" else 1).err
+    ask("scontrol", "release", *queue())
+    drain()
+    assert project.notes("up") == []
+
+
 def test_an_allocation_that_does_not_fit_is_named(project):
     project.write("where.py", WHERE)
     small = project.run("salloc", "-N1", "oarlock", "launch", "--nnodes=2", "where.py", status=2)
@@ -358,7 +401,7 @@ def test_a_job_that_a_task_submits_inherits_nothing(project):
     )
     failed = project.result("parent", "--on=slurm", status=1, env={"SBATCH_ARRAY_INX": "0-3"})
     assert [note["seen"] for note in project.notes("early")] == [[None, None, None, "1", "1", "1"]]
-    assert [job["status"] for job in failed["jobs"]] == ["succeeded", "succeeded", "failed"]
+    assert [job["status"] for job in failed["jobs"]] == ["succeeded", "succeeded", "failed"], failed["error"]
 
 
 def test_another_environment_s_python_runs_the_ranks(project):

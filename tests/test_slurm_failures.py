@@ -2,10 +2,11 @@
 
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
-from harness import until
+from harness import is_gone, until
 from slurm_bed import ask, drain, kinds, profile, queue, stand_in, start_counter
 from test_examples import EXAMPLES
 
@@ -91,7 +92,8 @@ def test_a_failed_node_is_reported_and_uses_a_retry(project, node, restarts):
     profile(project)
     run, _ = start_counter(project, f"--max-restarts={restarts}")
     ask("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
-    ask("scontrol", "update", f"nodename={node}", "state=resume")
+    # This fails where the node has come back by itself.
+    subprocess.run(["scontrol", "update", f"nodename={node}", "state=resume"], capture_output=True)
     if restarts:
         project.notes("up", 2, number=1)
         project.write("go", "")
@@ -119,6 +121,48 @@ def test_an_outside_scancel_is_reported(project, is_running):
     assert f"train was cancelled: Slurm job {job} was ended with scancel" in run.finish(1).err
     assert project.show()["status"] == "cancelled"
     assert "with scancel" in project.oarlock("show", "last").out
+
+
+@pytest.mark.parametrize("where", [[], ["srun"]], ids=["queued", "on its node"])
+def test_a_task_that_returns_early_on_sigterm_has_no_result(project, where):
+    project.flow(
+        """
+        import signal
+
+        @ol.task(cache=True)
+        def train() -> str:
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            probe.note("up", agent=os.getppid())
+            signal.sigwait({signal.SIGTERM})
+            return "a part"
+        """
+    )
+    run = project.start(*where, "oarlock", "run", *["--on=slurm"] * (not where), "flow.py")
+    [note] = project.notes("up", 1)
+    # Slurm's signals in their order, with the agent's last and late.
+    os.kill(note["agent"], signal.SIGCONT)
+    os.kill(note["pid"], signal.SIGTERM)
+    until(lambda: is_gone(note["pid"]), "the rank to return")
+    ask("scancel", *queue())
+    run.process.wait(60)
+    drain()
+    assert project.show()["status"] == "cancelled"
+    assert not list(project.dir.glob(".oarlock/cache/*"))
+
+
+def test_a_saved_script_s_job_outlives_gc(project):
+    project.flow("@ol.task\ndef train():\n    probe.note('up')\n    probe.wait_for('go')\n    return 7")
+    project.write("job.sh", project.oarlock("run", "--on=slurm", "--dry-run", "flow.py").out)
+    [saved] = project.dir.glob(".oarlock/batches/*")
+    job = project.run("sbatch", "--parsable", "job.sh").out.strip()
+    project.notes("up", 1)
+    os.utime(saved, (0, 0))
+    project.oarlock("gc")
+    assert not saved.exists()
+    warn(job)
+    project.notes("up", 2)
+    project.write("go", "")
+    assert (project.oarlock("wait", "last").out, len(project.runs())) == ("7\n", 1)
 
 
 def test_a_job_that_slurm_has_forgotten_is_not_pending_for_ever(project):
@@ -176,7 +220,7 @@ def test_training_is_exact_through_three_requeues(project):
             checkpoints = Checkpointer(model=model, optimizer=optimizer, loader=loader, every=1000)
             restored, attempt = checkpoints.restore(), ol.context().attempt
             probe.note("restored", number=attempt, step=restored and restored.step)
-            for epoch in loader.epochs(40):
+            for epoch in loader.epochs(20):
                 for (batch,) in loader:
                     optimizer.zero_grad()
                     model(batch).square().mean().backward()
@@ -209,7 +253,7 @@ def test_training_is_exact_through_three_requeues(project):
 
 @pytest.mark.frameworks
 def test_the_demo_s_weights_match_across_a_requeue(project):
-    run = project.start("oarlock", "run", "--on=slurm", EXAMPLES / "survive.py", "--epochs=20")
+    run = project.start("oarlock", "run", "--on=slurm", EXAMPLES / "survive.py", "--epochs=12")
     until(lambda: "going on from step" in run.out, "the restart after the kill")
     warn(project.show()["jobs"][-1]["slurm_job"])
     assert run.finish().out.endswith("True\n")

@@ -21,12 +21,6 @@ def named(options):
     return "-".join(map(str, options.values())) or "plain"
 
 
-@pytest.fixture(autouse=True)
-def shared_extensions(project, tmp_path_factory):
-    """DeepSpeed compiles on first use."""
-    project.env["TORCH_EXTENSIONS_DIR"] = str(tmp_path_factory.getbasetemp().parent / "torch_extensions")
-
-
 def train(project, ranks, options, **how):
     return project.launch("--nproc-per-node", ranks, ONE_LOOP, json.dumps(options), **how)
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from harness import reserved_port, until
-from test_strategies import shared_extensions  # noqa: F401
 
 
 @pytest.mark.frameworks

@@ -81,7 +81,6 @@ class Driver:
         """A rank has the `address` of the driver that started it."""
         self.variables = variables()
         self._address = address
-        self._agent = os.getppid()
         self._is_pinned = address is not None
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: _Relay | None = None
@@ -178,7 +177,8 @@ class Driver:
             # A job needs nobody watching, so a rank that has lost its driver starts another.
             if self._process is None and self._address:
                 # Its agent's variables are those of the job, without the task's and the rank's own.
-                with open(f"/proc/{self._agent}/environ", "rb") as file:
+                agent = json.loads(self.variables[b"OARLOCK_CONTEXT"])["engine"]["agent"]
+                with open(f"/proc/{agent}/environ", "rb") as file:
                     env = dict(each.split(b"=", 1) for each in file.read().split(b"\0") if b"=" in each)
                 self._start(None, env | {b"OARLOCK_STORE": os.fsencode(self._address["store"])})
         return self.ask(request, **fields)

@@ -100,7 +100,8 @@ class Scope:
         directory = f"{self.driver.address['code']}/{self.place['run']}.{self.place['generation']}"
         for name, data in code.files.items():
             if (path := f"{directory}/{name}") not in self._written:
-                os.makedirs(directory, exist_ok=True)
+                # A task's `env` is in there.
+                os.makedirs(directory, 0o700, exist_ok=True)
                 # Several ranks may write it at once.
                 with open(f"{path}.{os.urandom(4).hex()}", "wb") as file:
                     file.write(data)

@@ -34,6 +34,9 @@ pub(crate) struct Requests {
 
 impl Requests {
     pub(crate) fn new(control: Receiver<Control>, signals: &[Signal]) -> io::Result<Self> {
+        if signals.contains(&Signal::TERM) {
+            oarlock_os::heed_omens()?;
+        }
         Ok(Self {
             control: Some(control),
             signals: oarlock_os::signals(&Signal::with_warning(signals))?,

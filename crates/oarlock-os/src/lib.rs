@@ -16,7 +16,7 @@ pub use children::{Child, Children, Exit};
 pub use identity::{hostname, identify, is_alive, name_process, new_run_id, new_secret, this_process};
 pub use link::{Receiver, Sender, inherit, inherited, link, send_fds, unix_stream};
 pub use scratch::Scratch;
-pub use signals::{pass_warnings_on, send_signal, signals, take_over_from_python};
+pub use signals::{had_omen, heed_omens, pass_warnings_on, send_signal, signals, take_over_from_python};
 
 /// Runs an event loop on this thread. Children must be started from it: they die with it.
 pub fn block_on<T>(main: impl Future<Output = T>) -> io::Result<T> {

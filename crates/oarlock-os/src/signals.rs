@@ -1,5 +1,5 @@
 use std::io;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicI64, Ordering};
 
 use oarlock_types::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -65,4 +65,25 @@ pub fn pass_warnings_on(signal: Signal, agent: i32) {
             (pass_on as *const () as usize, libc::SA_SIGINFO | libc::SA_RESTART);
         libc::sigaction(signal.0, &action, std::ptr::null_mut());
     }
+}
+
+/// The second at which SIGCONT or SIGTERM last came.
+static OMEN: AtomicI64 = AtomicI64::new(i64::MIN);
+
+fn seconds() -> i64 {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).tv_sec
+}
+
+/// For `had_omen`. It is noted in the handler itself, so before anything that the event loop learns later.
+pub fn heed_omens() -> io::Result<()> {
+    [Signal::CONT, Signal::TERM].into_iter().try_for_each(|signal| {
+        // SAFETY: reading the clock and an atomic store are async-signal-safe.
+        unsafe { signal_hook_registry::register(signal.0, || OMEN.store(seconds(), Ordering::Relaxed)) }
+            .map(drop)
+    })
+}
+
+/// Slurm ends a job by sending all its processes SIGCONT, and only then SIGTERM. One of them has just come.
+pub fn had_omen() -> bool {
+    OMEN.load(Ordering::Relaxed) >= seconds() - 5
 }

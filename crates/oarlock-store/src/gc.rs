@@ -93,7 +93,7 @@ impl Store {
             }
         }
         collected.runs = gone.len();
-        let recorded: HashSet<_> = runs.into_iter().map(|run| run.id).collect();
+        let recorded: HashSet<_> = runs.iter().map(|run| run.id.clone()).collect();
         let mut cached = |known: &mut HashSet<String>| {
             self.sweep_cache(collection, &is_old, known, &mut collected.cache_entries)
         };
@@ -104,6 +104,7 @@ impl Store {
         }
         if !collection.dry_run {
             self.remove_stray_batches(&recorded, now - ABANDONED)?;
+            self.tidy_batches(&runs)?;
         }
         if self.is_remote() && !collection.dry_run {
             self.sweep_mirror(&recorded)?;

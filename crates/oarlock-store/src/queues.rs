@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use jiff::Timestamp;
-use oarlock_types::{Queued, Signal, Standing};
+use oarlock_types::{Queued, RunId, Signal, Standing};
 
-use crate::{Run, Store};
+use crate::objects::Objects;
+use crate::{Run, RunView, Store};
 
 const BATCHES: &str = "batches";
 const SECRET: &str = "secret";
@@ -38,7 +39,6 @@ impl Store {
         &self,
         is_doomed: impl Fn(&str, &std::path::Path) -> bool,
     ) -> io::Result<()> {
-        use crate::objects::Objects;
         let names = self.blobs.directory.directories(BATCHES)?;
         let mut doomed = names
             .iter()
@@ -60,6 +60,16 @@ impl Store {
         self.remove_batches(|run, dir| !recorded.contains(run) && is_old(dir))
     }
 
+    /// For the runs that ended with nobody watching.
+    pub(crate) fn tidy_batches(&self, runs: &[RunId]) -> io::Result<()> {
+        let names = self.blobs.directory.directories(BATCHES)?;
+        let queued: HashSet<_> = names.iter().filter_map(|name| name.split('.').next()).collect();
+        for run in runs.iter().filter(|id| queued.contains(&*id.id)).map(|id| self.run(id.clone())) {
+            run.view().iter().for_each(|view| run.tidy_batches(view));
+        }
+        Ok(())
+    }
+
     /// Lets launchers that share nothing but the store know each other.
     pub fn secret(&self) -> io::Result<String> {
         if self.objects.get(SECRET)?.is_none() {
@@ -72,6 +82,24 @@ impl Store {
 impl Run {
     pub fn batch_directory(&self, generation: u32) -> PathBuf {
         self.store.batches().join(format!("{}.{generation}", self.id.id))
+    }
+
+    /// Once a run has surely ended, only its scripts and their output stay. The rest may hold a task's `env`.
+    pub(crate) fn tidy_batches(&self, view: &RunView) {
+        let is_sure =
+            view.all_jobs().flat_map(|job| &job.takes).all(|take| take.is_recorded || !take.has_run());
+        let generations = (0..=view.generation).filter(|_| view.status.has_ended() && is_sure);
+        let files = generations
+            .flat_map(|generation| std::fs::read_dir(self.batch_directory(generation)))
+            .flatten()
+            .flatten();
+        let stays = |file: &PathBuf| {
+            file.extension().is_some_and(|kind| kind == "sh" || kind == "err" || kind == "out")
+        };
+        files
+            .map(|entry| entry.path())
+            .filter(|file| !stays(file))
+            .for_each(|file| drop(std::fs::remove_file(file)));
     }
 
     /// Takes what `cancel` has marked out of the queue.

@@ -177,6 +177,7 @@ impl Run {
     pub fn summarise(&self) -> Result<()> {
         let view = self.view()?;
         if view.status.has_ended() {
+            self.tidy_batches(&view);
             self.objects()
                 .put(&self.key(SUMMARY), &serde_json::to_vec(&view.summary()).map_err(io::Error::from)?)?;
             // A resume that began meanwhile may have looked for the summary too soon.

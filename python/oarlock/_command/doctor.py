@@ -29,13 +29,15 @@ _FAILURES = (
     ("has Oarlock", "oarlock", "install this version of Oarlock in the nodes' environment"),
     ("No module named oarlock", "oarlock", "install Oarlock in the nodes' environment"),
     ("see that directory", "store", "set `store` in the profile to a directory that all nodes share"),
-    ("cd: ", "store", "work in a directory that all nodes share"),
+    ("from: cd ", "store", "work in a directory that all nodes share"),
+    (" from: ", "set-up", "mend that line of the profile's `setup`"),
+    ("execve()", "container", "the nodes must have that program; load its module in `setup`"),
     (
         "No such file",
         "python",
         "the nodes must see this Python, the project and the store; bind them into a container",
     ),
-    ("coordinator", "network", "the nodes must resolve each other's names, and reach ports 15000 to 30003"),
+    ("coordinator", "network", "the nodes must resolve each other's names, and reach ports 15000 to 30002"),
     ("ended before Oarlock", "set-up", "try the profile's `setup` lines in `srun --pty bash`"),
 )
 

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 import statistics
 import sys
 import time
@@ -20,6 +21,7 @@ from oarlock._run import Manner
 from oarlock._task import Task, Workflow
 
 _MOST_JOBS = 1000
+_TOOK = "oarlock: the function took "
 
 
 @dataclasses.dataclass
@@ -57,13 +59,13 @@ def options(words: list[str]) -> dict[str, Any]:
     return vars(known) | {"words": rest + words[end:]}
 
 
-def _timed(fn: Callable[..., object]) -> Callable[..., float]:
+def _timed(fn: Callable[..., object]) -> Callable[..., None]:
     """Neither the queue nor the start of the ranks counts, and no result is stored."""
 
-    def timed(*args: object, **kwargs: object) -> float:
+    def timed(*args: object, **kwargs: object) -> None:
         began = time.perf_counter()
         fn(*args, **kwargs)
-        return time.perf_counter() - began
+        print(f"\n{_TOOK}{time.perf_counter() - began:.6f} s", file=sys.stderr)
 
     return timed
 
@@ -84,13 +86,17 @@ def _cases(varied: list[str]) -> list[dict[str, str]]:
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
-def _measure(task: Task[..., float], inputs: _inputs.Inputs, row: Row, repeat: int) -> None:
+def _measure(task: Task[..., None], inputs: _inputs.Inputs, row: Row, repeat: int) -> None:
     args, kwargs = inputs.arguments()
     times = []
     try:
         for _ in range(repeat):
             job = task.submit(*args, **kwargs)
-            times.append(job.result())
+            job.result()
+            # Only one rank's result comes back, and the slowest counts.
+            if not (each_rank := re.findall(rf"{_TOOK}([\d.]+) s", job.logs())):
+                raise OarlockError("no rank returned")
+            times.append(max(map(float, each_rank)))
             jobs = _client.driver().ask("view", run=job.id)["jobs"]
             if any(each["id"] == job.id and len(each["attempts"]) > 1 for each in jobs):
                 raise OarlockError("it was restarted, so its time is that of a part")

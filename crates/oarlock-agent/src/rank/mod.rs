@@ -34,7 +34,9 @@ use crate::watch::Watch;
 /// How long the rank that raised is left alone to run its exit handlers, at most.
 const TIME_TO_EXIT: Duration = Duration::from_secs(10);
 /// Slurm signals a node's processes one by one, and a rank may be gone before its agent's turn.
-const EVICTION_LAG: Duration = Duration::from_secs(1);
+const EVICTION_LAG: Duration = Duration::from_secs(2);
+/// The same, for a SIGTERM that no SIGCONT has come before, as from `scancel --signal`.
+const SIGNAL_LAG: Duration = Duration::from_millis(20);
 
 /// What all ranks of a node share.
 pub(crate) struct Node {
@@ -146,16 +148,7 @@ impl<'a> Rank<'a> {
             let exit = self.watch(&child, interpreter.as_mut(), &mut stopping).await;
             if !(std::mem::take(&mut self.stale) && was_warm) {
                 let early = interpreter.as_mut().map(Interpreter::early_errors).unwrap_or_default();
-                if exit == Exit::Signal(Signal::TERM)
-                    && !self.signalled
-                    && self.node.spec.job.policy.stint.is_some()
-                {
-                    tokio::time::timeout(EVICTION_LAG, stopping.wait_for(Option::is_some)).await.ok();
-                }
-                if self.node.is_evicted.get() && exit == Exit::Status(0) && self.returned.is_none() {
-                    // A script's own handler has saved and left, which is not to pass for success.
-                    self.report(Fault::new(FailureKind::Preempted, "left on SIGTERM"));
-                }
+                self.rule_out_eviction(exit, &mut stopping).await;
                 self.hand_in(&mut stopping).await;
                 self.conclude(exit, &[early, capture.tail()].concat());
                 return Ok(());
@@ -207,6 +200,24 @@ impl<'a> Rank<'a> {
             }
         }
         exit
+    }
+
+    /// A program's own handler for SIGTERM may save and leave, or return a part of the result. That is no success.
+    async fn rule_out_eviction(&mut self, exit: Exit, stopping: &mut watch::Receiver<Option<Stop>>) {
+        let is_in_stint = self.node.spec.job.policy.stint.is_some();
+        if self.signalled || self.reported || !matches!(exit, Exit::Status(0) | Exit::Signal(Signal::TERM)) {
+            return;
+        } else if is_in_stint {
+            tokio::time::sleep(SIGNAL_LAG).await;
+        }
+        if oarlock_os::had_omen() || (is_in_stint && exit != Exit::Status(0)) {
+            self.signalled =
+                tokio::time::timeout(EVICTION_LAG, stopping.wait_for(Option::is_some)).await.is_ok();
+        }
+        if self.node.is_evicted.get() {
+            self.product = None;
+            self.report(Fault::new(FailureKind::Preempted, "left on SIGTERM"));
+        }
     }
 
     /// The rank counts as finished only once its result is in the store.

@@ -153,6 +153,7 @@ impl Variables {
         let role = gang.and_then(|gang| gang.role(assignment.node_rank)).map(|(role, _)| role.name.as_str());
         let context = serde_json::json!({
             "engine": {
+                "agent": std::process::id(),
                 "horovod": horovod,
                 "may_restart": assignment.retries_used < self.spec.job.policy.retries,
                 "framework": gang.map(Gang::name),

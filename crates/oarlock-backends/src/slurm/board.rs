@@ -20,6 +20,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const LATE_FILES: Duration = Duration::from_secs(60);
 /// A job may show as preempted or without its node just before it is requeued.
 const LATE_REQUEUE: Duration = Duration::from_secs(5);
+/// A node that hangs keeps its job in the queue until an administrator steps in.
+const LONGEST_CLEAN_UP: Duration = Duration::from_secs(90);
 const MOST_FAILED_QUERIES: u32 = 3;
 
 pub static BOARD: LazyLock<Board> = LazyLock::new(Board::default);
@@ -227,6 +229,7 @@ impl Scheduler for Board {
 /// A job that runs is left to its steward, since `scancel` would not wait for the whole grace period.
 fn withdraw(owner: &Owner, jobs: &[&Queued], signal: Signal) -> io::Result<Listing> {
     let (mut pause, mut failures, mut signalled) = (Duration::from_millis(100), 0, HashSet::new());
+    let mut last_active = Instant::now();
     let scancel = |options: &[&str], ids: Vec<&str>| match ids.is_empty() {
         true => Ok(String::new()),
         false => answer(command_for("scancel", &owner.0).args(options).args(abridged(&ids))),
@@ -256,6 +259,16 @@ fn withdraw(owner: &Owner, jobs: &[&Queued], signal: Signal) -> io::Result<Listi
         ]);
         if running.is_empty() && waiting.is_empty() && ending.is_empty() {
             return Ok(listing);
+        }
+        if !running.is_empty() || !waiting.is_empty() {
+            last_active = Instant::now();
+        } else if last_active.elapsed()
+            > if signal == Signal::INT { SHORTEST_PAUSE } else { LONGEST_CLEAN_UP }
+        {
+            return Err(io::Error::other(format!(
+                "Slurm is still cleaning up after job {}",
+                abridged(&ending).join(", ")
+            )));
         }
         running.retain(|id| !signalled.contains(id));
         let told = scancel(&[], waiting)

@@ -12,6 +12,7 @@ use super::Allocation;
 /// Beyond the grace period: for the snapshot to be stored, and the job to be requeued.
 const WARNING_SLACK: u64 = 15;
 const LONGEST_NAME: usize = 64;
+const OUR_OPTIONS: [&str; 9] = ["--output", "-o", "--error", "-e", "--array", "-a", "--wait", "-W", "--wrap"];
 
 /// What a job asks for, on each of its nodes. The profile has the defaults.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,6 +79,24 @@ fn option(name: &str, value: Option<impl ToString>) -> Option<Result<String, Str
     )
 }
 
+/// One of the profile's further options.
+fn own_directive(text: &str) -> Result<String, String> {
+    let name = text.split(['=', ' ']).next().unwrap_or(text);
+    let is_ours = |each: &&str| name == *each || (each.len() == 2 && name.starts_with(each));
+    match text.split_once('=') {
+        _ if !text.starts_with('-') || text.contains(char::is_control) => {
+            Err(format!("{text:?} is not an option of sbatch; write each as \"--name=value\""))
+        }
+        _ if OUR_OPTIONS.iter().any(is_ours) => Err(format!("sbatch's {name} is for Oarlock to set")),
+        Some((name, value))
+            if value.contains([' ', '#']) && !value.contains(['"', '\'']) && !value.contains(" -") =>
+        {
+            Ok(format!("{name}=\"{value}\""))
+        }
+        _ => Ok(text.into()),
+    }
+}
+
 fn mebibytes(bytes: u64) -> String {
     format!("{}M", bytes.div_ceil(1 << 20))
 }
@@ -94,7 +113,6 @@ impl Script<'_> {
             true => vec![option("ntasks", Some(self.needs.max_nodes)), option("gpus-per-task", self.gpus())],
             false => vec![
                 option("nodes", Some(nodes)),
-                option("ntasks-per-node", Some(1)),
                 option("gres", self.gpus().map(|gpus| format!("gpu:{gpus}"))),
             ],
         }
@@ -103,10 +121,6 @@ impl Script<'_> {
     fn directives(&self) -> Result<Vec<String>, String> {
         let (profile, needs, is_driver) = (self.profile, self.needs, matches!(self.work, Work::Drive));
         let own = profile.driver_sbatch.as_ref().filter(|_| is_driver).unwrap_or(&profile.sbatch);
-        if let Some(wrong) = own.iter().find(|each| !each.starts_with('-') || each.contains(char::is_control))
-        {
-            return Err(format!("{wrong:?} is not an option of sbatch; write each as \"--name=value\""));
-        }
         let name: String = (needs.name.rsplit('/').next().unwrap_or_default().chars().take(LONGEST_NAME))
             .map(|c| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '_' })
             .collect();
@@ -143,7 +157,7 @@ impl Script<'_> {
             .chain(self.layout(nodes))
             .chain(options)
             .flatten()
-            .chain(own.iter().cloned().map(Ok))
+            .chain(own.iter().map(|each| own_directive(each)))
             .collect()
     }
 
@@ -182,11 +196,14 @@ impl Script<'_> {
                 r#"--cpus-per-task="${SLURM_CPUS_PER_TASK:-1}""#.into()
             }
         };
+        // As a directive, this would get a range of nodes its fewest.
+        let share = if self.needs.packs { share } else { format!("--ntasks-per-node=1 {share}") };
         let export = |name, value: &OsStr| format!("export {name}={}", quoted(value));
         lines.extend([
             String::new(),
             "set -e".into(),
             "trap '' USR1".into(),
+            r#"trap 'echo "oarlock: status $? from: $BASH_COMMAND" >&2' ERR"#.into(),
             format!("cd {}", quoted(self.directory)),
         ]);
         lines.push(export(variables::STORE, self.store.place.to_string().as_ref()));

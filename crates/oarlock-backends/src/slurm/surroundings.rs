@@ -51,14 +51,17 @@ impl Allocation {
         Step::of_launchers().is_some_and(|step| step.tasks > 1)
     }
 
+    /// Of the node that has fewest. Only Slurm's own record covers all the ways of asking for them.
     pub fn gpus_per_node(&self) -> u32 {
-        let count = |gres: String| {
-            gres.split(',')
-                .find(|each| each.contains("gpu"))
-                .map(|gpus| gpus.rsplit([':', '=']).next().and_then(|count| count.parse().ok()).unwrap_or(1))
+        let record =
+            answer(command("scontrol").args(["--details", "show", "job", &self.id])).unwrap_or_default();
+        let count = |line: &str| {
+            let gpus = line.split_once(" GRES=")?.1.split(',').filter(|each| each.starts_with("gpu"));
+            Some(
+                gpus.filter_map(|each| each.split('(').next()?.rsplit(':').next()?.parse::<u32>().ok()).sum(),
+            )
         };
-        let asked = || answer(command("squeue").args(["--noheader", "--format=%b", "--jobs", &self.id])).ok();
-        number("SLURM_GPUS_ON_NODE").or_else(|| count(asked()?)).unwrap_or(0)
+        record.lines().filter_map(count).min().or(number("SLURM_GPUS_ON_NODE")).unwrap_or(0)
     }
 }
 

@@ -24,6 +24,8 @@ use crate::display::Live;
 use crate::steward::Commission;
 
 const EXTENSIONS: [&str; 2] = ["out", "err"];
+/// What an allocation or a step has set for `srun` to read, and that would contradict our options.
+const OF_OTHER_STEPS: [&str; 4] = ["SLURM_CPU_BIND", "SLURM_GPUS", "SLURM_TRES_", "SLURM_NTASKS_PER_GPU"];
 const MOST_AT_ONCE: u64 = 1 << 20;
 
 /// A job on its way to the cluster.
@@ -66,7 +68,7 @@ impl Errand {
 }
 
 /// It may hold a task's `env` or a script's arguments.
-fn private(path: &Path) -> io::Result<File> {
+pub(crate) fn private(path: &Path) -> io::Result<File> {
     fs_err::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
@@ -102,14 +104,23 @@ pub(super) fn start(venue: &Venue, python: &Path, errands: &[Errand]) -> Result<
     if !venue.queues() {
         let mut bash = Command::new("bash");
         bash.arg(&file).arg(run).process_group(0).stdin(Stdio::null()).env_remove(variables::DETACHED);
-        // A step's binding to CPUs would not fit the next step.
         std::env::vars_os()
-            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SLURM_CPU_BIND"))
+            .filter(|(name, _)| {
+                OF_OTHER_STEPS.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+            })
             .for_each(|(name, _)| _ = bash.env_remove(name));
         return Ok(vec![Seat::Child(bash.stdout(output?.into_file()).stderr(errors?.into_file()).spawn()?)]);
     }
-    let whole = slurm::submit(Submission { profile: &venue.profile, script: &file, args: &[&run] })
-        .map_err(|error| Error::Refused(format!("Slurm did not take {}: {error}", first.needs.name)))?;
+    let whole = slurm::submit(Submission { profile: &venue.profile, script: &file, args: &[&run] }).map_err(
+        |error| {
+            // An `sbatch` that timed out may have queued it all the same, and then its steward is to find nothing to do.
+            match first.cargo {
+                Cargo::Task(_) => drop(std::fs::remove_file(&tasks)),
+                _ => drop(first.run.cancel(first.generation, &first.job)),
+            }
+            Error::Refused(format!("Slurm did not take {}: {error}", first.needs.name))
+        },
+    )?;
     let seat = |index| {
         let id = if errands.len() > 1 { format!("{}_{index}", whole.id) } else { whole.id.clone() };
         let queued = Queued { id, ..whole.clone() };

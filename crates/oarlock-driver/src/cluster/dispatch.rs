@@ -15,6 +15,9 @@ use crate::supervisor::Interrupt;
 
 /// Slurm's default `MaxArraySize` allows this many too.
 const MOST_JOBS: u32 = 1000;
+const TOO_LARGE: &str = "Invalid job array specification";
+/// As in `QOSMaxSubmitJobPerUserLimit` and `AssocMaxSubmitJobLimit`.
+const TOO_MANY: &str = "MaxSubmit";
 /// A job waits for others like it until none has come for this long.
 const LULL: Duration = Duration::from_millis(5);
 const LULL_AMONG_MANY: Duration = Duration::from_millis(100);
@@ -85,7 +88,7 @@ impl Cluster {
     }
 
     async fn dispatch(self: Rc<Self>) {
-        let most = self.venue.profile.max_jobs.unwrap_or(MOST_JOBS).max(1) as usize;
+        let mut most = self.venue.profile.max_jobs.unwrap_or(MOST_JOBS).max(1) as usize;
         let mut largest_array = if self.venue.queues() { MOST_JOBS as usize } else { 1 };
         let count = || self.waiting.borrow().len();
         while count() > 0 {
@@ -112,9 +115,15 @@ impl Cluster {
                         reply.send(Ok(Handed { seat, batch: batch.clone(), interrupt: None })).ok();
                     }
                 }
-                // This cluster's arrays are smaller.
-                Err(error) if errands.len() > 1 && error.contains("Invalid job array specification") => {
-                    largest_array = errands.len() / 2;
+                // This cluster's arrays are smaller, or it lets a user queue fewer jobs.
+                Err(error)
+                    if (error.contains(TOO_LARGE) && errands.len() > 1)
+                        || (error.contains(TOO_MANY) && errands.len() + self.queued.get() > 1) =>
+                {
+                    match error.contains(TOO_LARGE) {
+                        true => largest_array = errands.len() / 2,
+                        false => most = self.queued.get() + errands.len() / 2,
+                    }
                     for (errand, (stage, reply)) in errands.into_iter().zip(waiters).rev() {
                         self.waiting.borrow_mut().push_front(Waiting { errand, stage, reply });
                     }

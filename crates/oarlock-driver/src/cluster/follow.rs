@@ -52,7 +52,7 @@ impl Cluster {
             Some((job.takes.iter().find(|take| take.generation == generation)?.clone(), job.remark.clone()))
         };
         let (ended_at, began) = (Cell::new(None), Instant::now());
-        let mut ending = pin!(watcher.until_paced(began, pause, |now| {
+        let mut ending = Box::pin(watcher.until_paced(began, pause, |now| {
             let job = now.job(id)?;
             observe(job);
             let reason =
@@ -70,7 +70,8 @@ impl Cluster {
         let pid = steward.as_ref().map(|child| child.id() as i32);
         let mut exit = pin!(OptionFuture::from(steward.map(|mut child| off_loop(move || child.wait()))));
         let (mut withdrawals, mut cancelled, mut news) = (FuturesUnordered::new(), None, interrupt);
-        let found = loop {
+        let mut found = None;
+        while found.is_none() || !withdrawals.is_empty() {
             let signal = match (news.take(), cancelled) {
                 (Some(Interrupt::Signal(Signal::INT)), Some(_)) => Some(Signal::INT),
                 (Some(Interrupt::Signal(signal)), None) => cancelled.replace(signal).or(Some(Signal::USR2)),
@@ -81,15 +82,17 @@ impl Cluster {
             withdrawals
                 .extend(signal.zip(queued.clone()).map(|(signal, job)| self.clone().withdraw(job, signal)));
             tokio::select! {
-                found = &mut ending, if withdrawals.is_empty() => break Some(found?),
+                ended = &mut ending, if found.is_none() => found = Some(ended?),
                 Some(withdrawn) = withdrawals.next() => {
                     withdrawn.unwrap_or_else(|error| self.live.say(format!("a job may still be in the queue: {error}")));
-                    break None;
+                    break;
                 }
-                Some(_) = &mut exit, if pid.is_some() => break None,
+                Some(_) = &mut exit, if pid.is_some() => break,
                 Some(interrupt) = interrupts.recv() => news = Some(interrupt),
             }
-        };
+        }
+        // It may be in the middle of a reading, for which all of the run's jobs would wait.
+        drop(ending);
         let (take, remark) = match found {
             Some(found) => found,
             None => take_in(&*watcher.read(Instant::now()).await?).unwrap_or_default(),

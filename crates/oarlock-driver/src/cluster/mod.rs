@@ -16,7 +16,7 @@ use oarlock_store::{Profile, uses};
 use oarlock_types::{Location, SlurmProfile, variables};
 use tokio::sync::Notify;
 
-pub(crate) use self::batch::{Cargo, Errand, Seat};
+pub(crate) use self::batch::{Cargo, Errand, Seat, private};
 pub use self::launch::{Launch, launch, preview};
 pub use self::posting::{Posted, Posting, meeting, serve};
 pub(crate) use self::sources::{SOURCES, keep_sources};

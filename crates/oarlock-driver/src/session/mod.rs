@@ -72,7 +72,7 @@ struct Driver {
     /// How many of the caller's requests are under way. Only then is the terminal ours to draw on.
     caller_waits: Cell<u32>,
     own_output: RefCell<Option<OwnedFd>>,
-    /// The tasks of which the user has been told that they lack their GPUs.
+    /// The tasks of which the user has been told that they lack their GPUs or CPUs.
     told: RefCell<HashSet<String>>,
     /// Each a job, and a job whose status it has asked for.
     polling: RefCell<HashSet<(String, String)>>,

@@ -162,6 +162,15 @@ impl Driver {
                 task.name
             ));
         }
+        let held = venue.and_then(|venue| Some(venue.allocation.as_ref()?.cpus_for(&fitted.needs)));
+        if let Some((asked, held)) = fitted.needs.cpus.zip(held).filter(|(asked, held)| asked > held)
+            && self.told.borrow_mut().insert(task.name.clone())
+        {
+            self.live.say(format!(
+                "{} asks for {asked} CPUs on a node, and gets the {held} that this allocation has",
+                task.name
+            ));
+        }
         task.setting.leading_path = venue.map(|venue| {
             let is_callers = |entry: &&std::path::PathBuf| {
                 venue.has_own_python() && entry.to_string_lossy().contains("/lib/python3")

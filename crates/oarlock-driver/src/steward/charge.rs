@@ -10,7 +10,7 @@ use oarlock_types::{Beginning, Event, JobSpec, Policy, Program, RunId, Value, sp
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::cluster::{Posted, SOURCES};
+use crate::cluster::{Posted, SOURCES, private};
 
 /// A call of a task, as it waits in a file beside its script.
 #[derive(Serialize, Deserialize)]
@@ -20,6 +20,7 @@ pub(crate) struct Commission {
     pub(crate) prefix: String,
     /// From a dry run, for the run that it becomes.
     pub(crate) beginning: Option<Beginning>,
+    pub(crate) is_whole_run: bool,
 }
 
 pub enum Duty {
@@ -36,6 +37,8 @@ pub(super) struct Charge {
     pub(super) work: Posted,
     pub(super) prefix: String,
     pub(super) journal: Journal,
+    /// The run may have nobody else to file it away.
+    pub(super) is_whole_run: bool,
 }
 
 /// The run of a script that has none yet, and whether it is new. Its id lets a requeued job find it.
@@ -65,6 +68,29 @@ fn commission(file: &Path, index: usize) -> Result<Commission, Error> {
     })
 }
 
+/// Makes a dry run's call that of `run`, with files of its own, since `gc` may remove the dry run's while it trains.
+fn adopt(mut commission: Commission, run: &Run, file: &Path) -> Result<Commission, Error> {
+    if let Program::Task(call) = &mut commission.spec.program {
+        for entry in fs_err::read_dir(call.code.with_file_name(""))? {
+            let entry = entry?;
+            if entry.path().extension().is_none() {
+                fs_err::copy(entry.path(), file.with_file_name(entry.file_name()))?;
+            }
+        }
+        call.code = file.with_file_name(call.code.file_name().unwrap_or_default());
+        (call.job, call.run) = (format!("{}-{}", run.id.id, split_job_id(&call.job).1), run.id.clone());
+        let mut brief: serde_json::Value = serde_json::from_str(&call.brief).map_err(io::Error::from)?;
+        (brief["scope"]["run"], brief["scope"]["parent"]) =
+            (run.id.id.clone().into(), call.job.clone().into());
+        (call.generation, brief["scope"]["generation"], brief["code"]) =
+            (0, 0.into(), call.code.to_string_lossy().into());
+        call.brief = brief.to_string();
+    }
+    commission.is_whole_run = true;
+    serde_json::to_writer(private(file)?, &commission).map_err(io::Error::from)?;
+    Ok(commission)
+}
+
 impl Charge {
     /// `run` is `None` where the user has submitted the script.
     pub(super) fn new(
@@ -89,13 +115,29 @@ impl Charge {
                 };
                 let (job, prefix) = (run.id.script_job(), String::new());
                 (
-                    Self { run, generation: 0, job, name, policy: *policy, work, prefix, journal },
+                    Self {
+                        run,
+                        generation: 0,
+                        job,
+                        name,
+                        policy: *policy,
+                        work,
+                        prefix,
+                        journal,
+                        is_whole_run: true,
+                    },
                     String::new(),
                 )
             }
             Duty::Tasks(file) => {
                 let index = own.array_index.filter(|_| !is_within).unwrap_or(0);
-                Self::of_task(run, commission(&file, index as usize)?, is_by_hand, is_new)?
+                let own_file = run.batch_directory(0).join("own.json");
+                let commission = match (is_by_hand, is_new) {
+                    (true, true) => adopt(commission(&file, index as usize)?, &run, &own_file)?,
+                    (true, false) => commission(&own_file, 0)?,
+                    (false, _) => commission(&file, index as usize)?,
+                };
+                Self::of_task(run, commission, is_new)?
             }
         };
         charge.journal.record(None, Event::Orphaned);
@@ -103,29 +145,16 @@ impl Charge {
             charge.journal.record(Some(&charge.job), Event::Watching);
         } else if is_new {
             charge.journal.record(Some(&charge.job), Event::Queued { key, place: own.place.clone() });
+            charge.journal.record(None, Event::Entrusted);
         }
         Ok(charge)
     }
 
-    fn of_task(
-        run: Run,
-        commission: Commission,
-        is_by_hand: bool,
-        is_new: bool,
-    ) -> Result<(Self, String), Error> {
-        let Commission { mut spec, share_gpus, prefix, beginning } = commission;
+    fn of_task(run: Run, commission: Commission, is_new: bool) -> Result<(Self, String), Error> {
+        let Commission { spec, share_gpus, prefix, beginning, is_whole_run } = commission;
         let (name, policy) = (spec.name.clone(), spec.policy.clone());
-        let Program::Task(call) = &mut spec.program else {
-            return Err(Error::Refused("the file holds no task".into()));
-        };
-        let mut brief: serde_json::Value = serde_json::from_str(&call.brief).map_err(io::Error::from)?;
-        if is_by_hand {
-            (call.job, call.run) = (format!("{}-{}", run.id.id, split_job_id(&call.job).1), run.id.clone());
-            (brief["scope"]["run"], brief["scope"]["parent"]) =
-                (run.id.id.clone().into(), call.job.clone().into());
-            (call.generation, brief["scope"]["generation"]) = (0, 0.into());
-            call.brief = brief.to_string();
-        }
+        let call = spec.call().ok_or(Error::Refused("the file holds no task".into()))?;
+        let brief: serde_json::Value = serde_json::from_str(&call.brief).map_err(io::Error::from)?;
         let (job, generation, key) = (call.job.clone(), call.generation, call.key.clone());
         let journal = Journal::open(&run, generation);
         if is_new {
@@ -145,6 +174,6 @@ impl Charge {
                 .record(Some(&job), Event::Called { task, retries, parent: None, inputs, after: Vec::new() });
         }
         let work = Posted::Task { spec: Box::new(spec), share_gpus };
-        Ok((Self { run, generation, job, name, policy, work, prefix, journal }, key))
+        Ok((Self { run, generation, job, name, policy, work, prefix, journal, is_whole_run }, key))
     }
 }

@@ -81,9 +81,10 @@ pub fn serve(orders: Orders, duty: Duty) -> Result<Option<Launched>, Error> {
             Ok(outcome) => outcome,
             Err(error) => Some(steward.end(Outcome::unable(&error))),
         };
-        let Steward { charge: Charge { run, job, name, policy, journal, .. }, orders, .. } = steward;
+        let Steward { charge: Charge { run, job, name, policy, journal, is_whole_run, .. }, orders, .. } =
+            steward;
         journal.close().await.ok();
-        if orders.run.is_none() || job == run.id.script_job() {
+        if is_whole_run {
             off_loop(move || run.summarise()).await.ok();
         }
         // Whoever submitted it through Oarlock gets the report there.
@@ -252,7 +253,10 @@ impl Steward {
         };
         let Some(failure) = failure else {
             if !is_cancelled(&self.charge.run, self.charge.generation, &self.charge.job).await {
-                self.record(Event::Ousted { remark: Fate::remark(id) });
+                let released = || format!("the allocation of Slurm job {id} was released or cancelled");
+                self.record(Event::Ousted {
+                    remark: if self.orders.is_within { released() } else { Fate::remark(id) },
+                });
             }
             // Its last checkpoint comes before its end.
             srun.ended().await;

@@ -41,7 +41,13 @@ impl Life {
             job: self.job.id.clone(),
             needs: fitted.needs.clone(),
             directory: task.setting.directory.clone(),
-            cargo: Cargo::Task(Box::new(Commission { spec, share_gpus, prefix, beginning })),
+            cargo: Cargo::Task(Box::new(Commission {
+                spec,
+                share_gpus,
+                prefix,
+                beginning,
+                is_whole_run: !matches!(run.kind, Kind::Workflow | Kind::Borrowed),
+            })),
             is_preview: run.is_dry(),
         };
         let Some(handed) = cluster.hand_over(errand, inbox).await? else {
