@@ -5,9 +5,11 @@ import subprocess
 
 from harness import until
 
-# It counts to `steps` and saves each step, as a trainer with its own checkpoints would.
+# It leaves a trace of each attempt, as a trainer with its own checkpoints would.
 COUNTER = """
-    import oarlock as ol, os, probe, socket, sys, time
+    import oarlock as ol, os, probe, signal, socket, sys
+    if "deaf" not in sys.argv:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     place = ol.context()
     file = place.statedir / "count"
     probe.note("up", host=socket.gethostname(), number=place.attempt, job=os.environ["SLURM_JOB_ID"])

@@ -45,12 +45,15 @@ def test_a_rank_s_error_is_reported_on_the_login_node(project):
     assert "JobState=FAILED" in ask("scontrol", "show", "job", project.show()["jobs"][0]["slurm_job"])
 
 
-def test_a_job_outlasts_its_partition_s_time_limit(project):
+@pytest.mark.parametrize("manner", ["heeds", "deaf"])
+def test_a_job_outlasts_its_partition_s_time_limit(project, manner):
     profile(project, partition="short")
-    run, _ = start_counter(project)
+    run, _ = start_counter(project, words=("saves", manner))
     project.notes("up", 2, number=1)
     project.write("go", "")
     assert "reached its time limit; it goes back into the queue" in run.finish().err
+    # Only a job that can do nothing with the warning is left for Slurm to end.
+    assert ("DUE TO TIME LIMIT" in run.err) == (manner == "deaf")
     assert kinds(project) == ["preempted", None]
 
 
@@ -159,7 +162,7 @@ def test_a_saved_script_s_job_outlives_gc(project):
     os.utime(saved, (0, 0))
     project.oarlock("gc")
     assert not saved.exists()
-    warn(job)
+    ask("scontrol", "requeue", job)
     project.notes("up", 2)
     project.write("go", "")
     assert (project.oarlock("wait", "last").out, len(project.runs())) == ("7\n", 1)

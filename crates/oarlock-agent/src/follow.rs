@@ -92,6 +92,8 @@ impl Agent {
                 Ok((stream, _)) = desk.accept() => drop(chores.spawn_local(desk::serve(node.clone(), stream))),
                 Some(_) = chores.join_next() => {},
                 request = self.next_request(spec, entry, last.is_some()) => match request {
+                    // Ranks that cannot save may yet finish before the time limit.
+                    Request::Warn if spec.job.policy.stint.is_some() && !node.keeper.is_in_use() && !node.watch.heeds(Signal::TERM) => {}
                     Request::Warn => node.reports.send(&Report::Warned { signal: Signal::USR1, leaves: false }),
                     Request::Evicted => {
                         node.is_evicted.set(true);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use oarlock_os::{Child, Receiver, Sender};
-use oarlock_types::{Pace, Report, Responsiveness, Sighting};
+use oarlock_types::{Pace, Report, Responsiveness, Sighting, Signal};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
@@ -85,6 +85,14 @@ impl Watch {
 
     pub(crate) fn excuse(&self, rank: u32) {
         self.ranks.borrow_mut().entry(rank).and_modify(|watched| watched.is_excused = true);
+    }
+
+    /// One of the running ranks has a handler for it.
+    pub(crate) fn heeds(&self, signal: Signal) -> bool {
+        self.ranks
+            .borrow()
+            .values()
+            .any(|rank| rank.child.is_running() && oarlock_os::has_handler(rank.child.pid, signal))
     }
 
     pub(crate) fn tell_of_stop(&self, rank: u32) {

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use crate::cluster::Posting;
 use crate::cluster::posting::Word;
 
-/// A warning is repeated, since a node that is still starting misses it.
+/// A warning is repeated, since a node passes it over until its ranks can save.
 const REPEAT: Duration = Duration::from_secs(1);
 /// After SIGTERM, Slurm's `KillWait` may leave the steward only seconds to do its own part.
 const BEFORE_THE_KILL: Duration = Duration::from_millis(1500);
