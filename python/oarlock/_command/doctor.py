@@ -78,7 +78,7 @@ def _findings(nodes: list[Facts], sample: str) -> Iterator[Finding]:
         lambda node: node["sample"] != sample and "read other bytes than were stored",
         "set `store` in the profile to a directory that all nodes share",
     )
-    gpus = min(int(node.get("usable_gpus", node["granted_gpus"])) for node in nodes)
+    gpus = min(node["usable_gpus" if "usable_gpus" in node else "granted_gpus"] for node in nodes)
     yield check(
         "gpus",
         f"{gpus} on each node" if gpus else "none; on Slurm, `gpus` in the profile asks for them",
