@@ -9,14 +9,16 @@ in_slurm = bed=$$(mktemp -d); trap 'tests/beds/slurm down $$bed' EXIT; tests/bed
 	tests/beds/slurm exec $$bed $(1)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-s3 test-slurm quick lint format bench bench-slurm install
+.PHONY: demo test test-rust test-s3 test-slurm quick-slurm quick lint format bench bench-slurm install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/survive.py
 
-test: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed
-	cargo test --release --workspace --locked --quiet
+test: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed test-rust
 	$(BIN)/pytest -n 2 -m 'not s3 and not slurm' $(PYTEST_ARGS)
+
+test-rust: $(VENV)/.tools
+	cargo test --release --workspace --locked --quiet
 
 # The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
 test-s3: $(VENV)/.dev install
@@ -24,9 +26,12 @@ test-s3: $(VENV)/.dev install
 	tests/beds/s3 exec $$bed $(BIN)/pytest -n 2 --s3 -m 'stores or s3' $(PYTEST_ARGS)
 
 # A test may take a whole cluster down, so each file has its own. Needs root and Debian.
-test-slurm: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed
+test-slurm: $(VENV)/.horovod $(VENV)/.deepspeed
+quick-slurm: PYTEST_ARGS += -m 'not frameworks'
+test-slurm quick-slurm: $(VENV)/.dev install
 	$(call in_slurm,true)
-	$(MAKE) --jobs=2 --output-sync --keep-going $(patsubst tests/%.py,%.slurm,$(wildcard tests/test_slurm*.py))
+	$(MAKE) --jobs=2 --output-sync --keep-going $(patsubst tests/%.py,%.slurm,$(wildcard tests/test_slurm*.py)) \
+		PYTEST_ARGS="$(PYTEST_ARGS)"
 
 %.slurm:
 	$(call in_slurm,$(BIN)/pytest --slurm --basetemp=$$bed/tmp tests/$*.py $(PYTEST_ARGS))

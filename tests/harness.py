@@ -187,11 +187,11 @@ class Project:
     def forget_notes(self):
         (self.base / "notes").write_text("")
 
-    def processes(self):
+    def processes(self, suits=lambda _: True):
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("NOTES") == self.env["NOTES"]:
+                if (env := process.environ()).get("NOTES") == self.env["NOTES"] and suits(env):
                     found.append(process)
         return found
 

@@ -276,7 +276,7 @@ def test_a_detached_run_leaves_nothing_on_the_login_node(project, command):
     run = project.oarlock(verb, "--on=slurm", "--detach", *rest).out.strip()
     project.notes("up", 1)
     until(
-        lambda: all("SLURM_JOB_ID" in each.environ() for each in project.processes()),
+        lambda: not project.processes(lambda env: "SLURM_JOB_ID" not in env),
         "the submitter to leave",
     )
     assert project.show(run)["status"] == "running"
@@ -294,9 +294,7 @@ def test_a_resume_picks_up_jobs_in_the_queue(project):
     run = project.start("oarlock", "run", "flow.py")
     project.notes("up", 2)
     run.process.kill()
-    until(
-        lambda: all("SLURM_JOB_ID" in each.environ() for each in project.processes()), "the driver to leave"
-    )
+    until(lambda: not project.processes(lambda env: "SLURM_JOB_ID" not in env), "the driver to leave")
     resumed = project.start("oarlock", "resume", "last")
     until(lambda: resumed.err.count("picked up") == 3, "the resume")
     project.write("go", "")

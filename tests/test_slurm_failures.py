@@ -1,5 +1,6 @@
 """What a real Slurm does to jobs, and how they go on or end."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -240,12 +241,13 @@ def test_training_is_exact_through_three_requeues(project):
     project.notes("step", 8, number=1)
     preempt()
     project.notes("step", 8, number=2)
-    doomed = [each for each in project.processes() if each.environ().get("SLURM_JOB_ID") == job]
+    doomed = project.processes(lambda env: env.get("SLURM_JOB_ID") == job)
     for each in doomed:
         each.suspend()
     ask("scontrol", "requeue", job)
     for each in doomed:
-        each.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
     weights = run.finish().out
     assert kinds(project) == ["preempted"] * 3 + [None]
     steps = [project.notes("restored", number=number)[0]["step"] for number in range(4)]
