@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -6,6 +7,11 @@ import pytest
 import slurm_bed
 from harness import Project, until
 from stores import BucketStore, DirectoryStore
+
+
+def pytest_configure():
+    # A shell has its background jobs ignore Ctrl-C, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
