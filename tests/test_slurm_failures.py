@@ -209,7 +209,7 @@ def test_a_detached_workflow_outlasts_its_own_job(project):
 
 @pytest.mark.frameworks
 def test_training_is_exact_through_three_requeues(project):
-    """By a warning, by a preemption, and with every process killed unwarned."""
+    """By a warning, by a preemption, and with its nodes' processes killed unwarned."""
     project.flow(
         """
         import torch
@@ -242,12 +242,14 @@ def test_training_is_exact_through_three_requeues(project):
     preempt()
     project.notes("step", 8, number=2)
     doomed = project.processes(lambda env: env.get("SLURM_JOB_ID") == job)
+    # The steward stays, stopped until Slurm wakes it: a job that is gone without a word counts as a failed node.
+    [steward] = [each for each in doomed if "batch" in each.cmdline()]
     for each in doomed:
         each.suspend()
-    ask("scontrol", "requeue", job)
-    for each in doomed:
+    for each in set(doomed) - {steward}:
         with contextlib.suppress(psutil.NoSuchProcess):
             each.kill()
+    ask("scontrol", "requeue", job)
     weights = run.finish().out
     assert kinds(project) == ["preempted"] * 3 + [None]
     steps = [project.notes("restored", number=number)[0]["step"] for number in range(4)]
