@@ -143,6 +143,15 @@ def test_names_paths_and_arguments_arrive_byte_for_byte(project, place):
     assert not (directory / "x").exists()
 
 
+def test_settings_that_this_cluster_lacks_are_in_the_script(project):
+    profile(project, qos="high", constraint="a100|h100", gpus=2, gpu_type="a100")
+    project.write("where.py", WHERE)
+    lines = project.launch("--dry-run", "where.py").out.splitlines()
+    assert {"#SBATCH --qos=high", "#SBATCH --constraint=a100|h100", "#SBATCH --gres=gpu:a100:2"} <= set(lines)
+    project.flow('@ol.task(resources=ol.Resources(gpu=1, gpu_type="h100"))\ndef train(): ...')
+    assert "#SBATCH --gres=gpu:h100:1\n" in project.oarlock("run", "--dry-run", "flow.py").out
+
+
 def test_a_script_s_preview_is_what_is_submitted_and_can_be_edited(project):
     project.write("where.py", WHERE)
     words = "--on", "slurm", "--nnodes=1", "where.py", "x"
