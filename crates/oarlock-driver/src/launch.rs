@@ -20,6 +20,19 @@ pub struct Launched {
     pub report: Option<String>,
 }
 
+impl Launched {
+    pub(crate) fn new(outcome: Outcome, task: &str, retries: u32, job: Option<&str>) -> Self {
+        let report = match &outcome {
+            Outcome::Failed { attempt, failure } => Some(
+                FailureReport { task, failure, attempt: *attempt, retries, job, resumable: false }
+                    .to_string(),
+            ),
+            _ => None,
+        };
+        Self { outcome, report }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Manner {
     /// It prints its run's id once there is one, and nothing after that.
@@ -45,21 +58,7 @@ pub fn launch(
     let (task, retries) = (job.spec.name.clone(), job.spec.policy.retries);
     let finished = supervise(job, location, installation, Manner { detached, ..Manner::default() })?;
     let id = finished.recorded.map(|run| run.script_job());
-    let report = match &finished.outcome {
-        Outcome::Failed { attempt, failure } => Some(
-            FailureReport {
-                task: &task,
-                failure,
-                attempt: *attempt,
-                retries,
-                job: id.as_deref(),
-                resumable: false,
-            }
-            .to_string(),
-        ),
-        _ => None,
-    };
-    Ok(Launched { outcome: finished.outcome, report })
+    Ok(Launched::new(finished.outcome, &task, retries, id.as_deref()))
 }
 
 pub(crate) fn supervise(

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use oarlock_backends::slurm::{Needs, Work};
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Store};
-use oarlock_types::{Event, FailureReport, Installation, JobSpec, Location, Outcome, Program, Signal};
+use oarlock_types::{Event, Installation, JobSpec, Location, Outcome, Program, Signal};
 
 use super::{Cargo, Cluster, Errand, SOURCES, Seat, Site, Venue, keep_sources};
 use crate::display::{Labels, Live};
@@ -134,20 +134,8 @@ pub fn launch(launch: Launch, detached: bool) -> Result<Option<Launched>, Error>
         live.finish().await;
         off_loop(move || run.summarise()).await.ok();
         let task = &launch.spec.name;
-        let report = match &outcome {
-            Outcome::Failed { attempt, failure } => Some(
-                FailureReport {
-                    task,
-                    failure,
-                    attempt: *attempt,
-                    retries,
-                    job: Some(&job),
-                    resumable: false,
-                }
-                .to_string(),
-            ),
-            _ => remark.map(|remark| format!("{task} was cancelled: {remark}")),
-        };
+        let Launched { outcome, report } = Launched::new(outcome, task, retries, Some(&job));
+        let report = report.or(remark.map(|remark| format!("{task} was cancelled: {remark}")));
         Ok(Some(Launched { outcome, report }))
     })?
 }

@@ -14,8 +14,8 @@ use oarlock_backends::slurm::{self, Fate, OwnJob, Verdict, last_words};
 use oarlock_os::off_loop;
 use oarlock_store::{Run, Store, Take};
 use oarlock_types::{
-    Departure, Event, Failure, FailureKind, FailureReport, Location, Outcome, Program, RunId, Signal,
-    split_job_id, variables,
+    Departure, Event, Failure, FailureKind, Location, Outcome, Program, RunId, Signal, split_job_id,
+    variables,
 };
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -87,22 +87,9 @@ pub fn serve(orders: Orders, duty: Duty) -> Result<Option<Launched>, Error> {
         if is_whole_run {
             off_loop(move || run.summarise()).await.ok();
         }
+        let launched = outcome.map(|outcome| Launched::new(outcome, &name, policy.retries, Some(&job)));
         // Whoever submitted it through Oarlock gets the report there.
-        let report = match &outcome {
-            Some(Outcome::Failed { attempt, failure }) if orders.run.is_none() => Some(
-                FailureReport {
-                    task: &name,
-                    failure,
-                    attempt: *attempt,
-                    retries: policy.retries,
-                    job: Some(&job),
-                    resumable: false,
-                }
-                .to_string(),
-            ),
-            _ => None,
-        };
-        Ok(outcome.map(|outcome| Launched { outcome, report }))
+        Ok(launched.map(|it| Launched { report: it.report.filter(|_| orders.run.is_none()), ..it }))
     })?
 }
 
