@@ -12,7 +12,8 @@ FLOW = """
     @ol.task(gang=ol.Torch(procs_per_node=1), cache=True)
     def train(kind: str, work: float = 0.2) -> None:
         probe.note("ran", kind=kind, size=ol.context().world_size)
-        assert (kind, ol.context().world_size) != ("=<b>", 2), "no room"
+        # Rank 0 fails, since it would otherwise be stopped before its note.
+        assert (kind, ol.context().world_size, ol.context().rank) != ("=<b>", 2, 0), "no room"
         time.sleep(work * ol.context().rank + 0.01)
 
     @ol.task
