@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import slurm_bed
 from harness import Project, until
+from kubernetes_bed import Namespace
 from stores import BucketStore, DirectoryStore
 
 
@@ -17,6 +18,7 @@ def pytest_configure():
 def pytest_addoption(parser):
     parser.addoption("--s3", action="store_true", help="keep the store on the S3 server of tests/beds/s3")
     parser.addoption("--slurm", action="store_true", help="this runs in the cluster of tests/beds/slurm")
+    parser.addoption("--kubernetes", action="store_true", help="this runs in the cluster of tests/beds/cloud")
 
 
 @pytest.fixture
@@ -38,6 +40,19 @@ def project(tmp_path, request):
         if on_slurm:
             slurm_bed.ask("scancel", "--me")
         project.close()
+
+
+@pytest.fixture
+def cluster(project, request):
+    """The project's commands run on Kubernetes. Fails the test if an object outlives them."""
+    if not request.config.getoption("kubernetes"):
+        pytest.skip("needs Kubernetes; `make test-kubernetes` runs it")
+    namespace = Namespace(project)
+    try:
+        yield namespace
+        namespace.drain()
+    finally:
+        namespace.close()
 
 
 @pytest.fixture

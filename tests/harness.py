@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
-PATIENCE = 120
+PATIENCE = int(os.environ.get("TMP_PATIENCE", 120))
 # Inherited values of these would hide faults or change the results.
 CLEARED = ("PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "OARLOCK_", "PET_", "PYTEST_")
 
@@ -45,11 +45,11 @@ def wait_for_notes(event, count):
 FLOW = "import dataclasses, os, sys, typing, oarlock as ol, probe\n"
 
 
-def until(condition, what, patience=PATIENCE):
+def until(condition, what, patience=PATIENCE, pause=0.02):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

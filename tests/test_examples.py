@@ -28,6 +28,10 @@ def copy(project, example):
 
 @pytest.mark.stores
 def test_the_fashion_pipeline_trains_plots_and_reruns_only_what_changed(project):
+    check_fashion_pipeline(project)
+
+
+def check_fashion_pipeline(project):
     flow = copy(project, "fashion_pipeline.py")
     args = "main", "--data", FASHION, "--hp.steps=50"
     first = project.result(*args)
@@ -73,14 +77,14 @@ def test_all_strategies_reach_one_accuracy(project):
     assert all(len(each["epoch_seconds"]) == 1 and each["peak_memory_mib"] > 100 for each in results)
 
 
-def test_finetuning_follows_its_job_and_deletes_it(project):
+def check_finetuning(project):
     copy(project, "finetune.py")
     run = project.result("main", "--data", FASHION, "--samples", 768, "--epochs", 2)
     assert run["result"]["accuracy"] > 0.5
     assert "epoch 1: mean evaluation loss" in run["result"]["log"]
 
 
-def test_keras_trains_on_a_chief_and_a_worker(project):
+def check_keras(project):
     copy(project, "keras_fashion.py")
     args = "main", "--data", FASHION, "--hp.steps=50"
     assert project.result(*args)["result"]["accuracy"] > 0.6

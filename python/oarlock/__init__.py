@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from oarlock._errors import Cancelled, Fatal, IgnoreOutputs, OarlockError, TaskFailed
     from oarlock._files import Dir, File
     from oarlock._gangs import Jax, Resources, TensorFlow, Torch
+    from oarlock._image import Image
     from oarlock._job import Job
     from oarlock._table import Table
     from oarlock._task import Task, Workflow, task, workflow
@@ -16,6 +17,7 @@ else:
         "_context": ("Context", "context"),
         "_errors": ("Cancelled", "Fatal", "IgnoreOutputs", "OarlockError", "TaskFailed"),
         "_files": ("Dir", "File"),
+        "_image": ("Image",),
         "_job": ("Job",),
         "_gangs": ("Jax", "Resources", "TensorFlow", "Torch"),
         "_table": ("Table",),
@@ -42,6 +44,7 @@ __all__ = [
     "Fatal",
     "File",
     "IgnoreOutputs",
+    "Image",
     "Jax",
     "Job",
     "OarlockError",

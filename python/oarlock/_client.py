@@ -178,8 +178,7 @@ class Driver:
             if self._process is None and self._address:
                 # Its agent's variables are those of the job, without the task's and the rank's own.
                 agent = json.loads(self.variables[b"OARLOCK_CONTEXT"])["engine"]["agent"]
-                with open(f"/proc/{agent}/environ", "rb") as file:
-                    env = dict(each.split(b"=", 1) for each in file.read().split(b"\0") if b"=" in each)
+                env = first_variables(agent)
                 self._start(None, env | {b"OARLOCK_STORE": os.fsencode(self._address["store"])})
         return self.ask(request, **fields)
 
@@ -199,6 +198,12 @@ class Driver:
 def variables() -> dict[bytes, bytes]:
     """A copy of the environment, at a hundredth of the cost of `dict(os.environ)`."""
     return dict(vars(os.environ)["_data"])
+
+
+def first_variables(process: int | str) -> dict[bytes, bytes]:
+    """As they were when it started."""
+    with open(f"/proc/{process}/environ", "rb") as file:
+        return dict(each.split(b"=", 1) for each in file.read().split(b"\0") if b"=" in each)
 
 
 def _is_redirected() -> bool:

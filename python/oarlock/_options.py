@@ -1,11 +1,13 @@
 """A task's options, checked where they are written."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from oarlock import _native
+from oarlock import _image, _native
 from oarlock._gangs import Duration, Gang, Resources, check_count, seconds
+from oarlock._image import Image
 
 
 class TaskOptions(TypedDict, total=False):
@@ -15,6 +17,7 @@ class TaskOptions(TypedDict, total=False):
     gang: Gang | None
     resources: Resources | None
     limits: Resources | None
+    image: Image | str | None
     env: Mapping[str, str]
     retries: int
     cache: bool
@@ -31,6 +34,7 @@ class Options:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     resources: Resources | None = None
     limits: Resources | None = None
+    image: Image | str | None = None
     retries: int = 0
     cache: bool = False
     version: str | int | None = None
@@ -48,13 +52,16 @@ class Options:
         kinds = {
             "resources": Resources | None,
             "limits": Resources | None,
+            "image": Image | str | None,
             "cache": bool,
             "version": str | int | None,
         }
         for option, kind in kinds.items():
             if not isinstance(getattr(self, option), kind):
-                wanted = str(getattr(kind, "__name__", kind)).replace(f"{Resources.__module__}.", "")
+                wanted = re.sub(r"oarlock\.\w+\.", "", str(getattr(kind, "__name__", kind)))
                 raise TypeError(f"{option} must be {wanted}, not {getattr(self, option)!r}")
+        if self.image:
+            _image.named[self.image] = None
         check_count("retries", self.retries, 0)
         for option in "timeout", "stall_timeout":
             if seconds(option, getattr(self, option)) == 0:
@@ -74,13 +81,15 @@ class Options:
         }
         return parts if self.version is None else parts | {"version": str(self.version)}
 
-    def request(self) -> dict[str, object]:
+    def request(self, in_pods: bool) -> dict[str, object]:
         """What the driver is told."""
         resources = self.resources or Resources()
         return {
             "name": self.name,
             "gang": self.gang and self.gang._request(resources),
             "resources": resources._request(),
+            "limits": (self.limits or Resources())._request(),
+            "image": _image.request(self.image) if in_pods else None,
             "cache": self.cache,
             "retries": self.retries,
             "timeout": seconds("timeout", self.timeout),

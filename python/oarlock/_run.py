@@ -30,6 +30,8 @@ class Manner:
     no_cache: bool = False
     dry_run: bool = False
     is_command: bool = False
+    # The dry run's job is to become a resource of this operator of Kubeflow's.
+    operator: str | None = None
     on_begin: Callable[[str], None] = lambda _: None
     # Filled in by a dry run.
     plan: list[Json] = dataclasses.field(default_factory=list)
@@ -84,6 +86,7 @@ class Run:
             kind=self._kind,
             resume=self._manner.resume is not None,
             dry_run=self._manner.dry_run,
+            export=self._manner.operator,
         )
 
     def end(self, how: object, wait: bool = True) -> Any:
@@ -157,7 +160,8 @@ class Run:
                     "as_its_job" if is_of_job else {"raised": describe(error, self._target._name, run)}
                 )
                 was_cancelled = closing is None or closing["status"] == "cancelled"
-            if was_cancelled and not (isinstance(error, Cancelled) and "scancel" in str(error)):
+            # Unless the error says who did it.
+            if was_cancelled and not (isinstance(error, Cancelled) and " was cancelled: " in str(error)):
                 raise Cancelled(f"run {run} was cancelled") from None
             raise
         closing = self.end(self.how, wait=self._kind != "submission")

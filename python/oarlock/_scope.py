@@ -24,6 +24,19 @@ MOST_JOBS = 200_000
 _BATCH = 256
 # A file's time may lag the clock by this much.
 _CLOCK_TICK = 0.01
+# They would mean something else in a pod.
+_OF_MACHINE = (
+    b"OARLOCK_",
+    b"AWS_",
+    b"CUDA_VISIBLE",
+    b"KUBE",
+    b"LD_",
+    b"LC_",
+    b"PATH",
+    b"PYTHON",
+    b"HOME",
+    b"TMPDIR",
+)
 
 
 class Prepared(NamedTuple):
@@ -96,7 +109,8 @@ class Scope:
         self._counts[call] += 1
         return f"{self.place['run']}-{digest_of(f'{call} {self._counts[call]}')[:16]}"
 
-    def _write(self, code: Code) -> str:
+    def _write(self, code: Code) -> list[str]:
+        """The task's own file comes last."""
         directory = f"{self.driver.address['code']}/{self.place['run']}.{self.place['generation']}"
         for name, data in code.files.items():
             if (path := f"{directory}/{name}") not in self._written:
@@ -107,19 +121,33 @@ class Scope:
                     file.write(data)
                 os.replace(file.name, path)
                 self._written.add(path)
-        return path
+        return [f"{directory}/{name}" for name in code.files]
+
+    def _variables(self, in_pods: bool) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
+        """Those that ranks have anyway, and those that they are to have. Pods get only what this program has set."""
+        before, now = self.driver.variables, _client.variables()
+        if not in_pods:
+            return before, now
+        before = before if self.place["parent"] else _client.first_variables("self")
+        travelling = (
+            {name: value for name, value in each.items() if not name.startswith(_OF_MACHINE)}
+            for each in (before, now)
+        )
+        return next(travelling), next(travelling)
 
     def submit(self, prepared: Prepared) -> list[Job[Any]]:
         task, code, calls = prepared.task, prepared.code, list[Json]()
         with self._lock:
-            before, now = self.driver.variables, _client.variables()
-            definition = task._options.request() | {
+            in_pods, files = bool(self.driver.address["in_pods"]), self._write(code)
+            before, now = self._variables(in_pods)
+            definition = task._options.request(in_pods) | {
                 "env": {os.fsdecode(name): os.fsdecode(value) for name, value in now.items() - before.items()}
                 | frameworks.variables()
                 | dict(task._options.env),
                 "parts": {f"env {name}": value for name, value in frameworks.variables().items()}
                 | code.parts,
-                "code": self._write(code),
+                "code": files[-1],
+                "files": files,
                 "setting": {
                     "directory": os.getcwd(),
                     "path": list(map(os.fspath, sys.path)),

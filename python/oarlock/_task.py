@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 from oarlock._options import Options, TaskOptions
 
 if TYPE_CHECKING:
+    from oarlock._compile.trace import Trace
     from oarlock._job import Job
 
 P = ParamSpec("P")
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 # Set while `oarlock run` loads a file, to that file's name.
 loading: str | None = None
+# Set while `oarlock compile` looks for a workflow's calls.
+trace: "Trace | None" = None
 
 
 class Runnable(Generic[P, R]):
@@ -92,6 +95,8 @@ class Task(Runnable[P, R]):
         self._options = options
 
     def _start(self, args: Any, kwargs: Any, wait: bool) -> Any:
+        if trace:
+            return trace.call(self, args, kwargs, wait)
         self._get_ready()
         from oarlock import _calls, _inputs
 
@@ -106,6 +111,8 @@ class Task(Runnable[P, R]):
 
     def map(self, items: Iterable[Any], /, *more: Iterable[Any], **shared: Any) -> list[R]:
         """Like the built-in `map`, with the jobs side by side. Every job gets the keyword arguments."""
+        if trace:
+            return trace.map(self, (items, *more), shared)
         self._get_ready()
         from oarlock import _calls
 
@@ -119,6 +126,7 @@ class Task(Runnable[P, R]):
         return (
             self._options.parts(),
             repr(self._options.gang),
+            repr(self._options.image),
             self._options.resources and self._options.resources.gpu,
         )
 
@@ -134,6 +142,8 @@ class Workflow(Runnable[P, R]):
         self._experiment = experiment
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if trace:
+            return self.fn(*args, **kwargs)
         self._get_ready()
         from oarlock import _calls, _inputs
 
@@ -175,6 +185,7 @@ def task(
         gang: The processes to run it on. One by default.
         resources: What each node needs. One CPU for each rank by default.
         limits: The most that each node may use, where a cluster enforces that.
+        image: What its pods run on Kubernetes: an `Image`, or the name of a ready one that has Oarlock.
         env: Variables for the ranks, set before their interpreter starts.
         retries: How often the whole gang is restarted after a failure.
         cache: Reuse the result of an earlier call with the same inputs, code and libraries.

@@ -95,8 +95,8 @@ impl Agent {
                     // Ranks that cannot save may yet finish before the time limit.
                     Request::Warn if spec.job.policy.stint.is_some() && !node.keeper.is_in_use() && !node.watch.heeds(Signal::TERM) => {}
                     Request::Warn => node.reports.send(&Report::Warned { signal: Signal::USR1, leaves: false }),
-                    Request::Evicted => {
-                        node.is_evicted.set(true);
+                    request @ (Request::Evicted | Request::Evicting) => {
+                        node.is_evicted.update(|was| was || matches!(request, Request::Evicted));
                         node.reports.send(&Report::Warned { signal: Signal::TERM, leaves: false });
                     }
                     Request::Stop(signal, patience) => {

@@ -238,7 +238,7 @@ impl Agent {
                 request = self.next_request(spec, entry, false) => match request {
                     Request::Stop(signal, _) => return Err(Outcome::Cancelled { signal }),
                     // Its coordinator may have left already.
-                    Request::Evicted if spec.node_rank != Some(0) => {
+                    Request::Evicted | Request::Evicting if spec.node_rank != Some(0) => {
                         return Err(Outcome::CANCELLED);
                     }
                     _ => {}

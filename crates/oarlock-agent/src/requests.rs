@@ -19,6 +19,8 @@ pub(crate) enum Request {
     Warn,
     /// Slurm has sent SIGTERM, to the ranks too. Only the steward can learn whether the job is to go on.
     Evicted,
+    /// Its pod is being deleted, which the ranks have not heard.
+    Evicting,
     /// The driver has died, and the job does not depend on it.
     CarryOn,
 }
@@ -103,6 +105,7 @@ impl Requests {
                 match request {
                     Some(Control::Stop(signal)) => Request::Stop(signal, grace),
                     Some(Control::Warn) => Request::Warn,
+                    Some(Control::Evict) => Request::Evicting,
                     Some(Control::Kill) => Request::Stop(Signal::TERM, Duration::ZERO),
                     None if job.call().is_some_and(|call| !call.tethered) => Request::CarryOn,
                     _ => Request::Stop(Signal::TERM, ORPHAN_GRACE.min(grace)),

@@ -1,17 +1,44 @@
-//! `oarlock batch` and `oarlock node`, which Slurm runs.
+//! `oarlock batch`, `pod` and `node`, which clusters run.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use oarlock_driver::steward::{self, Duty, Orders};
+use oarlock_driver::steward::pod;
+use oarlock_driver::steward::slurm::{self as steward, Duty, Orders};
 use oarlock_store::{Profile, Run};
 use oarlock_types::{Installation, RunId};
 
 use crate::{Ending, Error, launch};
 
+fn run_id(name: &str) -> Result<RunId, &'static str> {
+    Run::parse_name(name).ok_or("not a run's name")
+}
+
+#[derive(clap::Args)]
+pub(crate) struct PodArgs {
+    #[arg(long, value_parser = run_id)]
+    run: RunId,
+    #[arg(long)]
+    job: String,
+    #[arg(long, default_value_t = 0)]
+    first_node: u32,
+    #[arg(long)]
+    export: bool,
+    #[arg(long)]
+    endpoint: Option<String>,
+    #[arg(long)]
+    region: Option<String>,
+}
+
+pub(crate) fn pod(args: PodArgs, installation: Installation) -> Result<Ending, Error> {
+    let PodArgs { run, job, first_node, export, endpoint, region } = args;
+    let orders = pod::Orders { run, job, first_node, is_export: export, endpoint, region };
+    Ok(Ending::OfPod(pod::serve(orders, installation)?))
+}
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    #[arg(long, value_parser = |name: &str| Run::parse_name(name).ok_or("not a run's name"))]
+    #[arg(long, value_parser = run_id)]
     run: Option<RunId>,
     #[arg(long)]
     within: bool,

@@ -18,6 +18,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+pub use oarlock_backends::kubernetes::yaml;
 use oarlock_types::{Installation, Signal};
 
 #[derive(Parser)]
@@ -58,10 +59,15 @@ enum Command {
     Scale(run::ScaleArgs),
     /// Check a profile with a tiny job, and say how to mend what is wrong
     Doctor(run::DoctorArgs),
+    /// Export a workflow as a graph or a Kubeflow pipeline, or a task as a Kubeflow job
+    Compile(run::CompileArgs),
+    /// The first process of a pod. Its manifest starts it.
+    #[command(hide = true)]
+    Pod(batch::PodArgs),
     /// The steward of a Slurm job. Its batch script starts it.
     #[command(hide = true)]
     Batch(batch::Args),
-    /// One node of a Slurm job. Its steward's `srun` starts it.
+    /// One node of a cluster's job. Its steward starts it.
     #[command(hide = true)]
     Node,
     /// Runs nodes of jobs. A driver starts it.
@@ -103,6 +109,7 @@ enum Ending {
     FailedRun,
     WrongCall,
     Signalled(Signal),
+    OfPod(i32),
 }
 
 impl Ending {
@@ -112,6 +119,7 @@ impl Ending {
             Self::FailedRun => 1,
             Self::WrongCall => 2,
             Self::Signalled(signal) => 128 + signal.0,
+            Self::OfPod(status) => status,
         }
     }
 }
@@ -121,11 +129,12 @@ pub fn main(args: Vec<OsString>, installation: Installation) -> Next {
     let for_python = |command: run::ForPython| Next::Python(command.to_json());
     let command = Cli::try_parse_from(&args).map(|cli| cli.command);
     // What runs in each of a thousand jobs must not ask the controller about them all.
-    if !matches!(command, Ok(Command::Batch(_) | Command::Node | Command::Agent { .. })) {
-        oarlock_store::consult(&*oarlock_backends::slurm::BOARD);
+    if !matches!(command, Ok(Command::Batch(_) | Command::Pod(_) | Command::Node | Command::Agent { .. })) {
+        oarlock_store::consult(&oarlock_backends::Schedulers);
     }
     let ending = match command {
         Ok(Command::Scale(args)) => return for_python(run::ForPython::Scale(args)),
+        Ok(Command::Compile(args)) => return for_python(run::ForPython::Compile(args)),
         Ok(Command::Doctor(args)) => return for_python(run::ForPython::Doctor(args)),
         Ok(Command::Resume(args)) => match args.drop_checkpoints() {
             Ok(()) => return for_python(run::ForPython::Resume(args)),
@@ -167,6 +176,7 @@ fn run(command: Command, line: &[OsString], installation: Installation) -> Resul
     match command {
         Command::Launch(args) => return launch::run(*args, line, installation),
         Command::Batch(args) => return batch::run(args),
+        Command::Pod(args) => return batch::pod(args, installation),
         Command::Node => batch::node(installation)?,
         Command::Wait(args) => return steer::wait(&args),
         Command::Ls(args) => ls::run(&args)?,
@@ -194,7 +204,11 @@ fn run(command: Command, line: &[OsString], installation: Installation) -> Resul
                 installation,
             )?;
         }
-        Command::Run(_) | Command::Resume(_) | Command::Scale(_) | Command::Doctor(_) => {
+        Command::Run(_)
+        | Command::Resume(_)
+        | Command::Scale(_)
+        | Command::Doctor(_)
+        | Command::Compile(_) => {
             unreachable!("Python runs these")
         }
     }

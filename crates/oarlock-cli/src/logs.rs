@@ -196,7 +196,7 @@ struct Line<'a> {
     rank: u32,
     stream: Stream,
     text: &'a str,
-    /// The line is Oarlock's, and tells of lost output.
+    /// The line is Oarlock's, and tells of lost output or a restart.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     note: bool,
 }
@@ -235,7 +235,9 @@ impl<W: Write> Json<W> {
 impl<W: Write> Printer for Json<W> {
     fn chunk(&mut self, author: &Author, Chunk { header, bytes }: &Chunk) -> io::Result<()> {
         let voice = (author.job.clone(), header.source);
-        if header.kind != ChunkKind::Data {
+        if header.kind == ChunkKind::Remark {
+            return self.line(&voice, header.micros, bytes, true);
+        } else if header.kind != ChunkKind::Data {
             self.end_stream(&voice)?;
             return if header.kind == ChunkKind::Note {
                 self.line(&voice, header.micros, bytes, true)

@@ -1,4 +1,4 @@
-//! `oarlock run`, `resume`, `scale` and `doctor`. They call tasks, so Python takes over once the options are read.
+//! `oarlock run`, `resume`, `scale`, `compile` and `doctor`. They call tasks, so Python takes over once the options are read.
 
 use oarlock_driver::cluster::Venue;
 use serde::Serialize;
@@ -27,7 +27,7 @@ pub(crate) struct RunArgs {
     /// Inputs in YAML, TOML or JSON; flags win over them
     #[arg(long, value_name = "FILE")]
     config: Option<String>,
-    /// Say what is cached and what would run, print a cluster's batch script, and run no task
+    /// Say what is cached and what would run, print a cluster's script or manifests, and run no task
     #[arg(long, conflicts_with = "detach")]
     dry_run: bool,
     /// Run every task, and replace its cached result
@@ -76,6 +76,20 @@ pub(crate) struct ScaleArgs {
 }
 
 #[derive(clap::Args, Serialize)]
+#[command(override_usage = "oarlock compile FILE NAME --to FORM [OPTIONS] [--INPUT VALUE]...")]
+#[command(after_help = "\
+Options, before FILE or among the inputs:
+      --to <FORM>        graph or mermaid: a workflow's jobs and edges; kfp: a Kubeflow pipeline;
+                         pytorchjob, tfjob or trainjob: a task as a resource of that operator
+      --config <FILE>    Inputs in YAML, TOML or JSON
+      --on <PROFILE>     The Kubernetes profile with the store, the image and the pods' settings")]
+pub(crate) struct CompileArgs {
+    /// The Python file, a workflow or task in it, and its inputs as for `run`
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "FILE NAME")]
+    words: Vec<String>,
+}
+
+#[derive(clap::Args, Serialize)]
 pub(crate) struct DoctorArgs {
     /// Check this profile of oarlock.toml
     #[arg(long, value_name = "PROFILE")]
@@ -95,6 +109,7 @@ pub(crate) enum ForPython {
     Run(RunArgs),
     Resume(ResumeArgs),
     Scale(ScaleArgs),
+    Compile(CompileArgs),
     Doctor(DoctorArgs),
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use oarlock_store::{Account, AttemptView, JobView, RunView, Status};
-use oarlock_types::{FailureKind, NodeStart, Restored, StartMode, counted, duration, short_job_id};
+use oarlock_types::{FailureKind, NodeStart, Queued, Restored, StartMode, counted, duration, short_job_id};
 
 use crate::lookup::{Query, local_time, print_json, took};
 use crate::{Error, printable};
@@ -67,16 +67,20 @@ fn notes(job: &JobView) -> impl Iterator<Item = String> {
         }
     });
     let useful = job.account.iter().map(|account| format!("useful   {}", costs(account)));
-    hit.chain(in_slurm(job).map(|text| format!("slurm    {text}")))
+    hit.chain(in_queue(job).map(|(cluster, text)| format!("{cluster:8} {text}")))
         .chain(job.miss.iter().map(|reason| format!("miss     {reason}")))
         .chain(stored)
         .chain(useful)
 }
 
-fn in_slurm(job: &JobView) -> Option<String> {
+/// The kind of cluster, and the job's place there.
+fn in_queue(job: &JobView) -> Option<(&'static str, String)> {
     let reason =
         job.waiting.as_ref().filter(|reason| !reason.is_empty()).map(|reason| format!(", waiting: {reason}"));
-    Some(format!("job {}{}", job.slurm_job.as_ref()?, reason.unwrap_or_default()))
+    Some(match job.queued()? {
+        Queued::Slurm(place) => ("slurm", format!("job {}{}", place.id, reason.unwrap_or_default())),
+        place => ("cluster", format!("{place}{}", reason.unwrap_or_default())),
+    })
 }
 
 fn brief(seconds: f64) -> String {
@@ -134,8 +138,11 @@ fn table(run: &RunView) -> Vec<String> {
             &count,
             &job.task.replace('\n', " "),
         ]));
-        lines
-            .extend(in_slurm(job).filter(|_| !job.status.has_ended()).map(|text| format!("  slurm: {text}")));
+        lines.extend(
+            in_queue(job)
+                .filter(|_| !job.status.has_ended())
+                .map(|(cluster, text)| format!("  {cluster}: {text}")),
+        );
         lines.extend(job.remark.iter().map(|remark| format!("  cancelled: {remark}")));
         lines.extend(job.miss.iter().map(|reason| format!("  miss: {reason}")));
         lines.extend(job.account.iter().map(|account| format!("  useful: {}", costs(account))));

@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 use crate::agents::Agents;
 use crate::display::{Labels, Live};
 use crate::nodes::Plan;
+use crate::remarks::Remarks;
 use crate::supervisor::{Finished, Interrupt, Supervision};
 use crate::{Error, Job};
 
@@ -42,6 +43,8 @@ pub(crate) struct Manner {
     pub(crate) prefix: String,
     /// From a steward.
     pub(crate) words: Option<UnboundedReceiver<Interrupt>>,
+    /// The run and the job whose log takes Oarlock's messages too.
+    pub(crate) remarks: Option<(RunId, String)>,
 }
 
 /// Whether the job could start.
@@ -120,9 +123,12 @@ async fn run(
     manner: Manner,
 ) -> Result<Finished, Error> {
     if job.spec.policy.stint.is_some() {
-        let mut plan = Plan::new(job, agents, Some(&oarlock_store::Store::attach(location)?))?;
+        let store = oarlock_store::Store::attach(location)?;
+        let mut plan = Plan::new(job, agents, Some(&store))?;
         plan.first.run = manner.run.unwrap_or(plan.first.run);
-        return Supervision::new(plan, agents, manner.prefix).run(interrupts, &|_| {}).await;
+        let mut supervision = Supervision::new(plan, agents, manner.prefix);
+        supervision.remarks = manner.remarks.map(|(run, job)| Remarks::new(&store.run(run), &job));
+        return supervision.run(interrupts, &|_| {}).await;
     }
     let store = crate::open_store(location, &agents.live).await?;
     let retries = job.spec.policy.retries;

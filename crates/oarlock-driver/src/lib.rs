@@ -5,6 +5,7 @@ pub mod cluster;
 mod display;
 mod launch;
 mod nodes;
+mod remarks;
 pub mod session;
 pub mod steward;
 mod supervisor;

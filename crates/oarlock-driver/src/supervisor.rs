@@ -15,6 +15,7 @@ use crate::Error;
 use crate::agents::{Agents, Worker};
 use crate::display::Shown;
 use crate::nodes::Plan;
+use crate::remarks::Remarks;
 
 /// After the grace period, how long an agent has to finish before it counts as stuck.
 const AGENT_SLACK: Duration = Duration::from_secs(120);
@@ -31,6 +32,8 @@ pub(crate) enum Interrupt {
     Abandon,
     /// The job is to save and start again, as for a preemption.
     Warn,
+    /// The same, whether or not it can save, since its node is about to go.
+    Evict,
 }
 
 pub(crate) struct Finished {
@@ -43,14 +46,8 @@ pub(crate) struct Finished {
     /// The agent did not live to write the outcome.
     pub(crate) agent_died: bool,
     /// The job goes on in a later stint.
-    has_yielded: bool,
+    pub(crate) has_yielded: bool,
     pub(crate) shown: Vec<Shown>,
-}
-
-impl Finished {
-    pub(crate) fn is_final(&self) -> bool {
-        !self.agent_died && !self.has_yielded
-    }
 }
 
 pub(crate) struct Supervision<'a> {
@@ -58,6 +55,7 @@ pub(crate) struct Supervision<'a> {
     agents: &'a Agents,
     /// Begins each message, where several jobs share the terminal.
     prefix: String,
+    pub(crate) remarks: Option<Remarks>,
     /// By node, the agents that have not finished their work.
     working: BTreeMap<u32, Worker>,
     port: u16,
@@ -83,6 +81,7 @@ impl<'a> Supervision<'a> {
             plan,
             agents,
             prefix,
+            remarks: None,
             working: BTreeMap::new(),
             port: 0,
             replaced: 0,
@@ -151,6 +150,8 @@ impl<'a> Supervision<'a> {
 
     fn say(&self, message: &str) {
         self.agents.live.say(format!("{}{message}", self.prefix));
+        let attempt = self.attempt.map_or(self.plan.first.job.policy.first_attempt, |(attempt, _)| attempt);
+        self.remarks.iter().for_each(|remarks| remarks.add(attempt, message));
     }
 
     fn tell(&self, nodes: impl std::ops::RangeBounds<u32>, request: &Control) {
@@ -303,6 +304,7 @@ impl<'a> Supervision<'a> {
         let grace = self.plan.first.job.policy.grace;
         match interrupt {
             Interrupt::Warn => self.tell(..1, &Control::Warn),
+            Interrupt::Evict => self.tell(..1, &Control::Evict),
             Interrupt::Abandon => {
                 self.cancelled.get_or_insert(Signal::TERM);
                 self.tell(.., &Control::Abandon);

@@ -47,8 +47,8 @@ pub struct Coordinator {
     leaving: Vec<NodeId>,
     /// The coordinator's own node was told to stop, and leaves the job to the others if they are enough.
     abdicates: Option<Signal>,
-    /// A node has been warned, which ends a stint.
-    is_warned: bool,
+    /// A node has been warned or lost.
+    ends_stint: bool,
     claim: Claim,
     /// Of the latest attempt.
     nodes: u32,
@@ -68,7 +68,7 @@ impl Coordinator {
             ledger: Ledger::default(),
             leaving: Vec::new(),
             abdicates: None,
-            is_warned: false,
+            ends_stint: false,
             claim: Claim::Held,
             nodes: 0,
             inherited: None,
@@ -142,7 +142,7 @@ impl Coordinator {
             (Report::Leaving(signal), _) if node == NodeId::HOST => _ = self.cancelled.get_or_insert(signal),
             (Report::Leaving(signal), _) => self.lose(node, &format!("was stopped by {signal}"), now, out),
             (Report::Warned { signal, leaves }, phase) => {
-                self.is_warned = true;
+                self.ends_stint = true;
                 if leaves && node == NodeId::HOST {
                     self.abdicates = Some(signal);
                 } else if leaves && self.roster.remove(node).is_some() {
@@ -219,11 +219,15 @@ impl Coordinator {
         let failure = attempt.verdict().filter(|_| self.cancelled.is_none());
         let uses_retry =
             failure.as_ref().is_some_and(|failure| self.policy.uses_retry(failure.kind, attempt.nodes()));
+        // Only the steward can learn what took the node, and so whether that uses a retry.
+        let is_lost = failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::NodeLost);
+        let is_for_steward = self.policy.stint.is_some() && is_lost;
+        self.ends_stint |= is_for_steward;
         let outcome = match (self.cancelled, &failure) {
             (Some(signal), _) => Some(Outcome::Cancelled { signal }),
             (None, Some(failure))
                 if attempt.evidence.is_fatal()
-                    || (uses_retry && self.retries_used >= self.policy.retries) =>
+                    || (uses_retry && self.retries_used >= self.policy.retries && !is_for_steward) =>
             {
                 Some(Outcome::Failed { attempt: Some(number), failure: failure.clone() })
             }
@@ -259,7 +263,7 @@ impl Coordinator {
             return self.end(Outcome::Cancelled { signal }, now, out);
         }
         let present = self.roster.len();
-        if self.policy.stint.is_some() && (self.is_warned || present < self.nodes) {
+        if self.policy.stint.is_some() && (self.ends_stint || present < self.nodes) {
             self.phase = Phase::Closing(None);
             return self.ledger.flush(now, out);
         }

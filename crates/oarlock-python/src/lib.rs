@@ -70,6 +70,12 @@ mod _native {
         oarlock_store::uses::fingerprint(&path)
     }
 
+    #[pyfunction]
+    fn as_yaml(json: &str) -> PyResult<String> {
+        let value = serde_json::from_str(json).map_err(std::io::Error::from)?;
+        oarlock_cli::yaml(&[value]).map_err(PyValueError::new_err)
+    }
+
     fn as_json(node: Result<config::Node, String>) -> PyResult<String> {
         Ok(serde_json::to_string(&node.map_err(PyValueError::new_err)?).map_err(std::io::Error::from)?)
     }

@@ -25,7 +25,7 @@ pub(crate) fn parse_place(text: &Path, base: &Path) -> Result<Place> {
     }
 }
 
-pub(crate) fn project_root() -> Result<PathBuf> {
+pub fn project_root() -> Result<PathBuf> {
     let here = std::env::current_dir()?;
     // Another user's marker, in /tmp say, must not draw our runs into their directory.
     let is_root = |dir: &&Path| PROJECT_MARKERS.iter().any(|marker| is_ours(&dir.join(marker)));
@@ -53,7 +53,8 @@ fn at(place: Place, chosen: bool) -> Result<Location> {
         Place::Directory(root) => root.clone(),
         Place::S3 { .. } => {
             let home = || Some(std::env::home_dir()?.join(".cache"));
-            let cache = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+            let named = |name| std::env::var_os(name).filter(|dir| !dir.is_empty()).map(PathBuf::from);
+            let cache = named(variables::POD).or_else(|| named("XDG_CACHE_HOME"));
             let missing = || Error::Settings("a store on S3 needs HOME or XDG_CACHE_HOME".into());
             // Two servers may have buckets of one name.
             let name = format!("{:?} {place}", crate::objects::endpoint()?);

@@ -126,10 +126,20 @@ impl LogReader {
     }
 
     /// Passes on every chunk that was stored since the last call, with its job's id less the run's.
-    pub fn read_new(&mut self, mut each: impl FnMut(&str, Chunk) -> io::Result<()>) -> Result<()> {
+    pub fn read_new(&mut self, each: impl FnMut(&str, Chunk) -> io::Result<()>) -> Result<()> {
+        let only = self.only.clone();
+        self.read_new_of(|job| only.as_ref().is_none_or(|only| only == job), each)
+    }
+
+    /// The same, for the jobs that are `wanted` now.
+    pub fn read_new_of(
+        &mut self,
+        wanted: impl Fn(&str) -> bool,
+        mut each: impl FnMut(&str, Chunk) -> io::Result<()>,
+    ) -> Result<()> {
         let objects = self.run.objects();
         let mut files: Vec<_> = Growing::list(objects, &self.run.key(LOGS))?.into_iter().collect();
-        files.retain(|(name, _)| self.only.as_ref().is_none_or(|only| only == split_job_id(name).0));
+        files.retain(|(name, _)| wanted(split_job_id(name).0));
         let ahead = (READ_AHEAD / files.len().max(1) as u64).clamp(16 << 10, 4 << 20);
         let first_bytes = side_by_side(objects.width(), &files, |(name, file)| {
             if self.cursors.contains_key(name) { Ok(Vec::new()) } else { file.read(objects, 0, ahead) }

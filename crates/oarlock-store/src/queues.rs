@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use jiff::Timestamp;
 use oarlock_types::{Queued, RunId, Signal, Standing};
 
+use crate::locker::PARCELS;
 use crate::objects::Objects;
 use crate::{Run, RunView, Store};
 
@@ -17,7 +18,7 @@ const SECRET: &str = "secret";
 /// A queued job has no writer, so only its scheduler can tell a reader that it is gone.
 pub trait Scheduler: Sync {
     /// `since` is when it was queued.
-    fn standing(&self, job: &Queued, since: Timestamp) -> Standing;
+    fn standing(&self, run: &Run, job: &Queued, since: Timestamp) -> Standing;
     /// Returns once they have left the queue. The stewards of those that run get `signal`.
     fn withdraw(&self, jobs: &[Queued], signal: Signal) -> io::Result<()>;
 }
@@ -88,7 +89,11 @@ impl Run {
     pub(crate) fn tidy_batches(&self, view: &RunView) {
         let is_sure =
             view.all_jobs().flat_map(|job| &job.takes).all(|take| take.is_recorded || !take.has_run());
-        let generations = (0..=view.generation).filter(|_| view.status.has_ended() && is_sure);
+        let is_over = view.status.has_ended() && is_sure;
+        if is_over && view.has_pods {
+            self.objects().delete_below(&self.key(PARCELS)).ok();
+        }
+        let generations = (0..=view.generation).filter(|_| is_over);
         let files = generations
             .flat_map(|generation| std::fs::read_dir(self.batch_directory(generation)))
             .flatten()

@@ -100,8 +100,12 @@ impl Run {
 
     /// `job` is a job's id, or the run's for all of it. What a scheduler has is gone from its queue afterwards.
     pub fn cancel(&self, generation: u32, job: &str) -> Result<()> {
-        self.objects().put(&self.key(&format!("{CANCELLED}/{generation}-{}", split_job_id(job).1)), b"")?;
+        self.ask_to_cancel(generation, job)?;
         self.withdraw()
+    }
+
+    pub fn ask_to_cancel(&self, generation: u32, job: &str) -> io::Result<()> {
+        self.objects().put(&self.key(&format!("{CANCELLED}/{generation}-{}", split_job_id(job).1)), b"")
     }
 
     pub fn cancellations(&self) -> io::Result<Cancellations> {

@@ -139,8 +139,9 @@ impl Surroundings {
 
     /// Fills in the versions and values, for a job that has just ended.
     pub fn resolve(&self, uses: Uses) -> Uses {
-        let mut libraries = versions(&self.setting, uses.libraries.into_keys());
-        if !libraries.is_empty() && stamp(&self.setting) != self.setting.libraries {
+        let names = uses.libraries.into_keys().filter(|_| self.setting.libraries.is_some());
+        let mut libraries = versions(&self.setting, names);
+        if !libraries.is_empty() && Some(stamp(&self.setting)) != self.setting.libraries {
             libraries.values_mut().for_each(|version| *version = UNCERTAIN.into());
         }
         let variables = uses

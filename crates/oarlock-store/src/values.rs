@@ -84,6 +84,22 @@ impl Store {
         self.for_each_blob(&blobs, |blob| self.upload(bucket, blob))
     }
 
+    /// Stores bytes that are no part of a value.
+    pub fn keep(&self, owner: &Owner, bytes: &[u8]) -> io::Result<Blob> {
+        let blob = Hash::of_parts(&[bytes])?;
+        self.blobs.put(owner, &blob, &[bytes])?;
+        if let Some(bucket) = &self.bucket {
+            pin(&**bucket, owner, [&blob])?;
+            self.upload(bucket, &blob)?;
+        }
+        Ok(blob)
+    }
+
+    /// What `keep` has stored.
+    pub fn kept(&self, blob: &Blob) -> io::Result<File> {
+        self.fetch(blob).and_then(|()| self.blobs.open(blob))
+    }
+
     fn upload(&self, bucket: &Bucket, blob: &Blob) -> io::Result<()> {
         if bucket.about(&key(&blob.hash))?.is_some_and(|object| object.size == blob.size) {
             return Ok(());

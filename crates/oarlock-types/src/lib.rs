@@ -5,6 +5,7 @@ pub mod duration;
 mod event;
 mod failure;
 mod gang;
+mod kubernetes;
 pub mod lines;
 mod location;
 mod output;
@@ -12,6 +13,7 @@ mod queue;
 mod report;
 mod signal;
 pub mod size;
+mod slurm;
 mod spec;
 mod value;
 pub mod variables;
@@ -21,11 +23,13 @@ pub use checkpoint::*;
 pub use event::*;
 pub use failure::*;
 pub use gang::*;
+pub use kubernetes::*;
 pub use location::*;
 pub use output::*;
 pub use queue::*;
 pub use report::*;
 pub use signal::*;
+pub use slurm::*;
 pub use spec::*;
 pub use value::*;
 pub use wire::*;
@@ -36,4 +40,9 @@ pub fn counted(count: impl Into<u64>, noun: &str) -> String {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
     }
+}
+
+/// The words of the cause at the bottom of a library's chain of errors.
+pub fn innermost(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

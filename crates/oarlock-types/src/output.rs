@@ -40,6 +40,8 @@ pub enum ChunkKind {
     Label = 3,
     /// The job has nothing more to show.
     Done = 4,
+    /// A message from Oarlock about the whole job, where its submitter has only the log to read.
+    Remark = 5,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +75,14 @@ impl ChunkHeader {
     /// `None` if the bytes are no header.
     pub fn decode(bytes: &[u8; Self::SIZE]) -> Option<Self> {
         let word = |at: usize| bytes[at..].first_chunk().copied().map(u32::from_le_bytes);
-        let kinds = [ChunkKind::Data, ChunkKind::End, ChunkKind::Note, ChunkKind::Label, ChunkKind::Done];
+        let kinds = [
+            ChunkKind::Data,
+            ChunkKind::End,
+            ChunkKind::Note,
+            ChunkKind::Label,
+            ChunkKind::Done,
+            ChunkKind::Remark,
+        ];
         Some(Self {
             micros: i64::from_le_bytes(*bytes.first_chunk()?),
             source: Source {

@@ -184,9 +184,9 @@ pub struct Setting {
     pub leading_path: Option<Vec<PathBuf>>,
     /// The variables that it has removed since its driver started.
     pub unset: Vec<String>,
-    /// Changes when a library is installed on `path`.
+    /// Changes when a library is installed on `path`. `None` where an image's digest stands for the libraries.
     #[serde(default)]
-    pub libraries: String,
+    pub libraries: Option<String>,
 }
 
 /// Where ranks' output goes, besides the store.

@@ -11,7 +11,14 @@ pub const CONTEXT: &str = "OARLOCK_CONTEXT";
 pub const BOOT: &str = "OARLOCK_BOOT";
 /// Tells a detached launcher to print its run's id and let go of the terminal. Gone before any rank starts.
 pub const DETACHED: &str = "OARLOCK_DETACHED";
-/// Set in the Slurm jobs that Oarlock queues, to their id, which tells them from an allocation of the user's own.
+/// Set in the cluster jobs that Oarlock queues, to their id, which tells them from an allocation of the user's own.
 pub const OWN_JOB: &str = "OARLOCK_OWN_JOB";
-/// Set where a workflow's function runs in a Slurm job: the file with its source as it was submitted.
+/// Set where a workflow's function runs on a cluster: the file with its source as it was submitted.
 pub const SOURCES: &str = "OARLOCK_SOURCES";
+/// Set in Oarlock's pods: the directory with their `Heritage`, and their mirror of a store on S3.
+pub const POD: &str = "OARLOCK_POD";
+/// These two are in a pod's manifest: its address, and the CPUs that it has asked for.
+pub const POD_IP: &str = "OARLOCK_POD_IP";
+pub const POD_CPUS: &str = "OARLOCK_POD_CPUS";
+/// Set in a built image, to the id of its `Image`.
+pub const IMAGE: &str = "OARLOCK_IMAGE";

@@ -201,6 +201,8 @@ pub enum Control {
     Stop(Signal),
     /// Of a preemption.
     Warn,
+    /// The node is about to be taken away.
+    Evict,
     /// Whoever submitted the job was killed, so nobody waits for a long goodbye.
     Abandon,
     Kill,

@@ -21,22 +21,21 @@ class WrongCall(Exception):
 
 def main(command: str) -> int:
     options = json.loads(command)
-    if options["command"] == "scale":
-        from oarlock._command import scale
-
-        options |= scale.options(options["words"])
+    if options["command"] in ("scale", "compile"):
+        options |= importlib.import_module(f"{__name__}.{options['command']}").options(options["words"])
     options.setdefault("detach", False)
     if options["on"]:
         os.environ["OARLOCK_ON"] = options["on"]
-    # With either option, standard output is for this command's answer alone.
+    # Then standard output is for this command's answer alone.
     out = sys.stdout
-    if options["json"] or options["detach"]:
+    if options["json"] or options["detach"] or options["command"] == "compile":
         out = open(os.dup(1), "w")  # noqa: SIM115
         os.dup2(2, 1)
     began: list[str] = []
     try:
-        if options["command"] in ("scale", "doctor"):
-            _client.use(_client.driver())
+        if options["command"] in ("scale", "compile", "doctor"):
+            if options.get("needs_driver", True):
+                _client.use(_client.driver())
             status: int = importlib.import_module(f"{__name__}.{options['command']}").main(options, out)
             return status
         return _run(options, out, began)

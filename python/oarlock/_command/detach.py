@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
-from oarlock import _client
+from oarlock import _client, _image
 
 
 def announce(run: str, out: TextIO, as_json: bool) -> None:
@@ -54,7 +54,8 @@ def to_cluster(out: TextIO, as_json: bool) -> Callable[[str], None]:
     """A job on the cluster resumes the run that has just begun."""
 
     def let_go(run: str) -> None:
-        _client.driver().ask("defer", run=run)
+        images = list(map(_image.request, _image.named)) if _client.driver().address["in_pods"] else []
+        _client.driver().ask("defer", run=run, image=next(iter(images), None), images=images)
         announce(run, out, as_json)
         raise SystemExit
 

@@ -16,7 +16,19 @@ from oarlock._task import task
 
 _LEAST_SHARED_MEMORY = 1 << 30
 _SAME_SOFTWARE = "point `venv`, `python` or `setup` in the profile at an environment like this one"
+_SAME_IMAGE = "use an image with the Python and the Oarlock of this machine, as `oarlock.Image` builds"
 # By words of the failure: what was wrong, and its fix.
+_FAILURES_OF_PODS = (
+    ("needs a container image", "image", "set `image` in the profile to one that has Python and Oarlock"),
+    ("cannot get its image", "image", "check its name, and `imagePullSecrets` in the profile's `pod`"),
+    ("has Python", "python", _SAME_IMAGE),
+    ("has Oarlock", "oarlock", _SAME_IMAGE),
+    ("No module named oarlock", "oarlock", _SAME_IMAGE),
+    ("StartError", "python", "set `python` in the profile to the image's interpreter"),
+    ("S3", "store", "give the pods credentials, as by `envFrom` in the profile's `container`"),
+    ("s3://", "store", "give the pods credentials, as by `envFrom` in the profile's `container`"),
+    ("joined within", "network", "the pods must reach each other on all ports; check the network policies"),
+)
 _FAILURES = (
     ("no sbatch on PATH", "slurm", "run this on a login node, or load Slurm's module"),
     (
@@ -50,7 +62,7 @@ class Finding(NamedTuple):
 
 
 def _findings(nodes: list[Facts], sample: str) -> Iterator[Finding]:
-    here = probe.software()
+    here, in_pods = probe.software(), _client.driver().address["in_pods"]
 
     def check(
         name: str, good: str, fault: Callable[[Facts], object], fix: str, is_grave: bool = True
@@ -67,9 +79,8 @@ def _findings(nodes: list[Facts], sample: str) -> Iterator[Finding]:
                 and f"has {node.get(name)}, and this machine {here.get(name)}"
             )
 
-        return check(
-            name, f"{here.get(name, 'not installed')}, as on this machine", fault, _SAME_SOFTWARE, is_grave
-        )
+        good = f"{here.get(name, 'not installed')}, as on this machine"
+        return check(name, good, fault, _SAME_IMAGE if in_pods else _SAME_SOFTWARE, is_grave)
 
     yield from (same("python", False), same("oarlock", True), same("torch", False))
     yield check(
@@ -81,7 +92,7 @@ def _findings(nodes: list[Facts], sample: str) -> Iterator[Finding]:
     gpus = min(node["usable_gpus" if "usable_gpus" in node else "granted_gpus"] for node in nodes)
     yield check(
         "gpus",
-        f"{gpus} on each node" if gpus else "none; on Slurm, `gpus` in the profile asks for them",
+        f"{gpus} on each node" if gpus else "none; on a cluster, `gpus` in the profile asks for them",
         lambda node: (
             node.get("usable_gpus", node["granted_gpus"]) < node["granted_gpus"]
             and f"has {node['granted_gpus']}, and PyTorch can use {node['usable_gpus']}"
@@ -111,16 +122,31 @@ def _findings(nodes: list[Facts], sample: str) -> Iterator[Finding]:
         yield Finding(
             "slurm", "warning", "ranks have no sbatch", "call tasks from the workflow, not from other tasks"
         )
+    if in_pods:
+        yield check(
+            "pods' rights",
+            "they can run detached workflows, and tasks that call tasks",
+            lambda node: node is nodes[0] and node["refusal"] and f"cannot submit: {node['refusal']}",
+            "for --detach and tasks that call tasks, set `serviceAccountName` in `pod` to an account with the Role",
+            is_grave=False,
+        )
 
 
 def _examine(nodes: int) -> list[Finding]:
+    before = [Finding(**each) for each in _client.driver().ask("examine") or ()]
+    is_hopeless = any(each.status == "problem" and each.check != "registry" for each in before)
+    return before if is_hopeless else before + _try_a_job(nodes)
+
+
+def _try_a_job(nodes: int) -> list[Finding]:
     sample = os.urandom(8).hex()
     with tempfile.NamedTemporaryFile("w") as file:
         print(sample, end="", file=file, flush=True)
         try:
             found = task(probe.doctor, gang=Torch(nodes, procs_per_node=1), timeout="5m")(File(file.name))
         except (TaskFailed, OarlockError) as error:
-            known = (each[1:] for each in _FAILURES if each[0] in str(error))
+            failures = _FAILURES_OF_PODS if _client.driver().address["in_pods"] else _FAILURES
+            known = (each[1:] for each in failures if each[0] in str(error))
             name, fix = next(known, ("job", "mend what the message names, and run this again"))
             return [Finding(name, "problem", str(error), fix)]
     names = ", ".join(dict.fromkeys(node["node"] for node in found))

@@ -75,6 +75,14 @@ def pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[...,
     raise WrongCall(f"{file} has no workflow or task {name}; {suggestion(name, list(found))}")
 
 
+def named(words: list[str], verb: str) -> tuple[str, Runnable[..., object], list[str]]:
+    """The file, the workflow or task in it, and the words that are left."""
+    if not words:
+        raise WrongCall(f"name the file, and what in it to {verb}")
+    file, *words = words
+    return file, pick(script(file), file, words.pop(0) if words and words[0][:1] != "-" else None), words
+
+
 def origin(found: dict[str, Any]) -> Runnable[..., object]:
     """The function of a run that is to be resumed, as it is today."""
     run, where = found["run"], found["origin"]

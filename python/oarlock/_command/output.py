@@ -101,9 +101,9 @@ def _plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool) -> str:
 
 
 def print_plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool, out: TextIO) -> None:
-    """Where there are batch scripts, standard output holds the first alone, so that it can be saved."""
+    """Where there are batch scripts or manifests, standard output holds the first alone, so that it can be saved."""
     scripts = [job["script"] for job in jobs if job.get("script") and not as_json]
     print(_plan(jobs, is_whole, as_json), file=sys.stderr if scripts else out)
     if len(scripts) > 1:
-        print(f"This is the first of {len(scripts)} scripts; --json has them all.", file=sys.stderr)
+        print(f"This is the first of {len(scripts)}; --json has them all.", file=sys.stderr)
     out.writelines(scripts[:1])

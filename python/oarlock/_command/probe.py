@@ -13,6 +13,7 @@ import sys
 import time
 from typing import Any
 
+from oarlock import _client
 from oarlock._context import context
 from oarlock._files import File
 
@@ -52,7 +53,9 @@ def _gather(name: str, value: object) -> list[Any]:
 def _reach_next() -> str | None:
     """Ranks reach each other on ports that the kernel picks, and a firewall may pass only the coordinator's."""
     with socket.create_server(("", 0)) as server:
-        peers = _gather("port", [socket.gethostname(), server.getsockname()[1]])
+        peers = _gather(
+            "port", [os.environ.get("OARLOCK_POD_IP", socket.gethostname()), server.getsockname()[1]]
+        )
         host, port = peers[(context().rank + 1) % len(peers)]
         try:
             socket.create_connection(
@@ -88,6 +91,7 @@ def doctor(sample: File) -> list[Facts]:
         "shared_memory": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0,
         "unreached": _reach_next(),
         "submits": bool(shutil.which("sbatch")) or "SLURM_JOB_ID" not in os.environ,
+        "refusal": _client.driver().ask("rights") if "OARLOCK_POD" in os.environ else None,
     }
     if all(_gather("torch", "torch" in facts)):
         facts |= _with_torch()

@@ -11,10 +11,11 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TextIO
+from typing import Any, TextIO
 
 from oarlock import _calls, _client, _inputs
-from oarlock._command import FAILED_RUN, SUCCESS, WRONG_CALL, WrongCall, flags, loading, plot
+from oarlock._command import FAILED_RUN, SUCCESS, WrongCall, flags, loading, plot
+from oarlock._command.among import Parser
 from oarlock._errors import OarlockError, TaskFailed
 from oarlock._gangs import Gang, TensorFlow
 from oarlock._run import Manner
@@ -34,11 +35,6 @@ class Row:
     error: str | None = None
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(WRONG_CALL, f"error: {message}\n")
-
-
 def _count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
@@ -46,17 +42,14 @@ def _count(text: str) -> int:
 
 
 def options(words: list[str]) -> dict[str, Any]:
-    """They may stand among the task's inputs, up to a `--`."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = Parser()
     parser.add_argument("--nodes", required=True, type=lambda text: sorted({*map(_count, text.split(","))}))
     parser.add_argument("--vary", action="append", default=[])
     parser.add_argument("--repeat", type=_count, default=1)
     parser.add_argument("--json", action="store_true")
     for name in "--out", "--on":
         parser.add_argument(name)
-    end = [*words, "--"].index("--")
-    known, rest = parser.parse_known_args(words[:end])
-    return vars(known) | {"words": rest + words[end:]}
+    return parser.among(words)
 
 
 def _timed(fn: Callable[..., object]) -> Callable[..., None]:
@@ -153,10 +146,7 @@ def _write(rows: list[Row], name: str, stem: str) -> None:
 
 
 def main(options: dict[str, Any], out: TextIO) -> int:
-    if not options["words"]:
-        raise WrongCall("name the file and the task to scale")
-    file, *words = options["words"]
-    target = loading.pick(loading.script(file), file, words.pop(0) if words and words[0][:1] != "-" else None)
+    _, target, words = loading.named(options["words"], "scale")
     if not isinstance(target, Task) or not (gang := target._options.gang):
         raise WrongCall(f"{target._name} has no gang; name a task that has one, such as gang=ol.Torch()")
     name, cases = target._name, _cases(options["vary"])

@@ -69,7 +69,9 @@ impl LogDir {
                     stream.lines.finish(keep);
                     self.streams.remove(&header.source);
                 }
-                ChunkKind::Note => stream.file.write_all(&[b"\n[oarlock: ", bytes, b"]\n"].concat())?,
+                ChunkKind::Note | ChunkKind::Remark => {
+                    stream.file.write_all(&[b"\n[oarlock: ", bytes, b"]\n"].concat())?
+                }
                 ChunkKind::Label => stream.label = Some(bytes.to_vec()),
             }
             if !matches.is_empty() {

@@ -6,8 +6,7 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use oarlock_store::Scheduler;
-use oarlock_types::{Queued, Signal, Standing};
+use oarlock_types::{Signal, SlurmJob, Standing};
 
 use super::commands::{answer, command_for};
 use super::fate::standing;
@@ -46,7 +45,7 @@ struct Known {
 }
 
 struct Desk {
-    jobs: HashMap<Queued, Known>,
+    jobs: HashMap<SlurmJob, Known>,
     /// The latest, and when it was asked for.
     listing: Option<(Listing, Timestamp)>,
     last_submission: Instant,
@@ -55,7 +54,7 @@ struct Desk {
     is_unreachable: bool,
 }
 
-fn owner(job: &Queued) -> Owner {
+fn owner(job: &SlurmJob) -> Owner {
     (job.cluster.clone(), job.user)
 }
 
@@ -101,7 +100,7 @@ fn recall(cluster: &str, ids: &[&str]) -> Listing {
 }
 
 impl Known {
-    fn learn(&mut self, job: &Queued, row: Option<&(String, String)>) {
+    fn learn(&mut self, job: &SlurmJob, row: Option<&(String, String)>) {
         let state = row.map(|(state, _)| state.as_str());
         let lag = match state {
             None | Some("COMPLETED") => LATE_FILES,
@@ -124,7 +123,7 @@ impl Board {
         self.desks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn desk<'a>(desks: &'a mut HashMap<Owner, Desk>, job: &Queued) -> &'a mut Desk {
+    fn desk<'a>(desks: &'a mut HashMap<Owner, Desk>, job: &SlurmJob) -> &'a mut Desk {
         desks.entry(owner(job)).or_insert_with(|| Desk {
             jobs: HashMap::new(),
             listing: None,
@@ -136,7 +135,7 @@ impl Board {
     }
 
     /// Spares the first look at a job that this process has just queued.
-    pub fn expect(&self, job: &Queued) {
+    pub fn expect(&self, job: &SlurmJob) {
         let mut desks = self.desks();
         let (desk, now) = (Self::desk(&mut desks, job), Instant::now());
         if desk.last_query + LONGEST_PAUSE < now {
@@ -178,8 +177,8 @@ impl Board {
     }
 }
 
-impl Scheduler for Board {
-    fn standing(&self, job: &Queued, since: Timestamp) -> Standing {
+impl Board {
+    pub(crate) fn standing(&self, job: &SlurmJob, since: Timestamp) -> Standing {
         let (mut desks, began) = (self.desks(), Instant::now());
         loop {
             let desk = Self::desk(&mut desks, job);
@@ -209,7 +208,7 @@ impl Scheduler for Board {
         }
     }
 
-    fn withdraw(&self, jobs: &[Queued], signal: Signal) -> io::Result<()> {
+    pub(crate) fn withdraw(&self, jobs: &[SlurmJob], signal: Signal) -> io::Result<()> {
         for owner in jobs.iter().map(owner).collect::<HashSet<_>>() {
             let its: Vec<_> = jobs.iter().filter(|job| self::owner(job) == owner).collect();
             let listing = withdraw(&owner, &its, signal)?;
@@ -227,7 +226,7 @@ impl Scheduler for Board {
 }
 
 /// A job that runs is left to its steward, since `scancel` would not wait for the whole grace period.
-fn withdraw(owner: &Owner, jobs: &[&Queued], signal: Signal) -> io::Result<Listing> {
+fn withdraw(owner: &Owner, jobs: &[&SlurmJob], signal: Signal) -> io::Result<Listing> {
     let (mut pause, mut failures, mut signalled) = (Duration::from_millis(100), 0, HashSet::new());
     let mut last_active = Instant::now();
     let scancel = |options: &[&str], ids: Vec<&str>| match ids.is_empty() {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use oarlock_types::{Queued, SlurmProfile, variables};
+use oarlock_types::{SlurmJob, SlurmProfile, variables};
 
 /// These say how to reach Slurm or who pays. The others with such prefixes describe a job that we are in, or are
 /// filters and formats that would change a command's answer.
@@ -109,7 +109,7 @@ pub struct Submission<'a> {
     pub args: &'a [&'a OsStr],
 }
 
-pub fn submit(Submission { profile, script, args }: Submission<'_>) -> io::Result<Queued> {
+pub fn submit(Submission { profile, script, args }: Submission<'_>) -> io::Result<SlurmJob> {
     let mut sbatch = command("sbatch");
     // These would win over the script.
     let settings = [
@@ -137,7 +137,7 @@ pub fn submit(Submission { profile, script, args }: Submission<'_>) -> io::Resul
         (reply.lines().rev().map(|line| line.split_once(';').unwrap_or((line, here))).find(is_id))
             .ok_or_else(|| refused(format!("sbatch gave no job's id, but said: {reply}")))?;
     let user = rustix::process::getuid().as_raw();
-    Ok(Queued { id: id.into(), cluster: cluster.into(), user, errors: script.with_extension("err") })
+    Ok(SlurmJob { id: id.into(), cluster: cluster.into(), user, errors: script.with_extension("err") })
 }
 
 pub fn requeue(id: &str) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
-use oarlock_types::{Failure, FailureKind, Queued, Standing};
+use oarlock_types::{Failure, FailureKind, SlurmJob, Standing};
 
 use super::OwnJob;
 use super::commands::{answer, command};
@@ -156,7 +156,7 @@ pub struct Verdict {
 }
 
 /// Of a job that has recorded no outcome. `state` is `None` if Slurm has forgotten it, and an unknown one gives `None`.
-pub(super) fn standing(job: &Queued, state: Option<&str>, reason: &str) -> Option<Standing> {
+pub(super) fn standing(job: &SlurmJob, state: Option<&str>, reason: &str) -> Option<Standing> {
     let id = &job.id;
     let of =
         |fate: Fate| fate.failure(id).map_or_else(|| Standing::Cancelled(Fate::remark(id)), Standing::Failed);

@@ -9,5 +9,5 @@ mod surroundings;
 pub use self::board::BOARD;
 pub use self::commands::{Submission, cancel, requeue, submit};
 pub use self::fate::{Fate, Verdict, last_words};
-pub use self::script::{Needs, Script, Work};
+pub use self::script::{Script, Work};
 pub use self::surroundings::{Allocation, OwnJob, Step};

@@ -3,34 +3,16 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use oarlock_types::{Location, SlurmProfile, counted, variables};
 
 use super::Allocation;
+use crate::Needs;
 
 /// Beyond the grace period: for the snapshot to be stored, and the job to be requeued.
 const WARNING_SLACK: u64 = 15;
 const LONGEST_NAME: usize = 64;
 const OUR_OPTIONS: [&str; 9] = ["--output", "-o", "--error", "-e", "--array", "-a", "--wait", "-W", "--wrap"];
-
-/// What a job asks for, on each of its nodes. The profile has the defaults.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Needs {
-    pub name: String,
-    pub min_nodes: u32,
-    pub max_nodes: u32,
-    pub ranks_per_node: u32,
-    pub is_gang: bool,
-    /// Its nodes may share machines, as TensorFlow's do.
-    pub packs: bool,
-    pub cpus: Option<u32>,
-    pub memory: Option<u64>,
-    pub gpus: Option<u32>,
-    pub gpu_type: Option<String>,
-    pub disk: Option<u64>,
-    pub grace: Duration,
-}
 
 pub enum Work<'a> {
     /// The file that has the calls, and how many they are.

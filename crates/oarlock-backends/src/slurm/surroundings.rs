@@ -1,6 +1,6 @@
 //! What Slurm's variables say of the job and the step that this process is in.
 
-use oarlock_types::{Queued, variables};
+use oarlock_types::{SlurmJob, variables};
 
 use super::commands::{answer, cluster_name, command};
 
@@ -89,6 +89,7 @@ fn first_host(list: &str) -> String {
 }
 
 /// This process as one of the tasks of an `srun`.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Step {
     pub task: u32,
     pub tasks: u32,
@@ -121,7 +122,7 @@ impl Step {
 /// The batch job, or the user's allocation, that a steward is in.
 #[derive(Clone)]
 pub struct OwnJob {
-    pub place: Queued,
+    pub place: SlurmJob,
     /// An array's element has this id too, and Slurm's messages use it.
     pub raw_id: String,
     pub array_index: Option<u32>,
@@ -138,7 +139,7 @@ impl OwnJob {
 
     pub fn here() -> Option<Self> {
         let raw_id = text("SLURM_JOB_ID")?;
-        let place = Queued {
+        let place = SlurmJob {
             id: Self::id_of(&raw_id),
             cluster: cluster_name().into(),
             user: rustix::process::getuid().as_raw(),

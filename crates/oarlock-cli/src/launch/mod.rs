@@ -1,8 +1,8 @@
 //! `oarlock launch`: turns a torchrun command line into a job.
 
 mod args;
+mod cluster;
 mod detach;
-mod slurm;
 mod values;
 
 use std::ffi::OsString;
@@ -20,7 +20,7 @@ use oarlock_types::{
 };
 
 pub(crate) use self::args::Args;
-pub(crate) use self::slurm::{duty, of_node};
+pub(crate) use self::cluster::{duty, of_node};
 use self::values::Procs;
 use crate::{Ending, Error, print_error, printable};
 
@@ -34,13 +34,13 @@ pub(crate) fn run(args: Args, line: &[OsString], installation: Installation) -> 
     }
     let profile = oarlock_store::profile(args.on.as_deref())?;
     let location = profile.location()?;
-    let job = match (slurm::in_step(&args, &location, &installation)?, Venue::of(&profile)) {
+    let job = match (cluster::in_step(&args, &location, &installation)?, Venue::of(&profile)) {
         (Some(job), _) => job,
         // A launcher that is told where to meet is a node already, and so is each of an `srun`'s.
         (None, Some(venue))
-            if venue.allocation.as_ref().is_none_or(|held| !args.is_wired() && !held.is_divided()) =>
+            if venue.allocation().is_none_or(|held| !args.is_wired() && !held.is_divided()) =>
         {
-            return slurm::submit(args, line, venue, location, installation);
+            return cluster::submit(args, line, venue, location, installation);
         }
         _ => job(&args, None, &installation)?,
     };

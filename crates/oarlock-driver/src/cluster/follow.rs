@@ -7,40 +7,44 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use oarlock_backends::slurm::{BOARD, last_words};
+use oarlock_backends::Schedulers;
+use oarlock_backends::slurm::last_words;
 use oarlock_os::off_loop;
-use oarlock_store::{JobView, Scheduler, Take};
-use oarlock_types::{Failure, FailureKind, Outcome, Queued, Signal};
+use oarlock_store::{JobView, Run, Scheduler, Take};
+use oarlock_types::{Event, Failure, FailureKind, Outcome, Queued, Signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::batch::pause;
-use super::dispatch::Handed;
-use super::{Cluster, Seat};
+use super::{Cluster, Escort, Handed, Seat};
 use crate::Error;
 use crate::supervisor::Interrupt;
 use crate::watcher::{Snapshot, Watcher};
 
-/// How long a result waits for the job's last output to come through `srun`.
+/// How long a result waits for the job's last output.
 const LAST_OUTPUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Withdrawal(Queued, Signal, oneshot::Sender<Result<(), String>>);
 
 pub(crate) struct Followed {
     pub(crate) outcome: Outcome,
-    /// Unless it `is_recorded`, nobody has written the outcome down.
     pub(crate) take: Take,
     pub(crate) remark: Option<String>,
 }
 
+/// Looks often at first, and so that a result is late by about a hundredth of the wait for it.
+pub(super) fn pause(waited: Duration) -> Duration {
+    (waited / 100).clamp(Duration::from_millis(25), Duration::from_secs(2))
+}
+
 impl Cluster {
-    /// `observe` is shown the job each time that it is read.
+    /// `observe` is shown the job each time that it is read. `record` is given an end that nobody else has recorded.
     pub(crate) async fn follow(
         self: &Rc<Self>,
-        Handed { seat, batch, interrupt }: Handed,
+        Handed { seat, escort, told, interrupt }: Handed,
         (watcher, id, generation): (&Watcher, &str, u32),
         interrupts: &mut mpsc::UnboundedReceiver<Interrupt>,
         observe: impl Fn(&JobView),
+        record: impl Fn(Event),
     ) -> Result<Followed, Error> {
         let (queued, steward) = match seat {
             Seat::Queue(queued) => (Some(queued), None),
@@ -56,10 +60,10 @@ impl Cluster {
             let job = now.job(id)?;
             observe(job);
             let reason =
-                job.waiting.as_ref().filter(|reason| !reason.is_empty() && **reason != *batch.told.borrow());
+                job.waiting.as_ref().filter(|reason| !reason.is_empty() && **reason != *told.borrow());
             if let Some((reason, queued)) = reason.zip(queued.as_ref()) {
-                self.live.say(format!("{} waits in Slurm job {}: {reason}", job.task, queued.id));
-                batch.told.replace(reason.clone());
+                self.live.say(format!("{} waits in {queued}: {reason}", job.task));
+                told.replace(reason.clone());
             }
             let take =
                 job.takes.iter().find(|take| take.generation == generation && take.outcome.is_some())?;
@@ -79,8 +83,10 @@ impl Cluster {
                 _ => None,
             };
             signal.zip(pid).inspect(|(signal, pid)| _ = oarlock_os::send_signal(*pid, *signal));
-            withdrawals
-                .extend(signal.zip(queued.clone()).map(|(signal, job)| self.clone().withdraw(job, signal)));
+            let withdraw = |(signal, job)| {
+                self.clone().withdraw(job, signal, (watcher.run.clone(), generation, id.into()))
+            };
+            withdrawals.extend(signal.zip(queued.clone()).map(withdraw));
             tokio::select! {
                 ended = &mut ending, if found.is_none() => found = Some(ended?),
                 Some(withdrawn) = withdrawals.next() => {
@@ -97,24 +103,43 @@ impl Cluster {
             Some(found) => found,
             None => take_in(&*watcher.read(Instant::now()).await?).unwrap_or_default(),
         };
-        batch.job_ended().await;
-        queued.iter().for_each(|_| self.left_queue());
+        let errors = match &escort {
+            Escort::Batch(batch) => batch.script.with_extension("err"),
+            Escort::Pods(_) => Default::default(),
+        };
         let (outcome, remark) = match (take.outcome.clone(), cancelled) {
             (Some(Outcome::Cancelled { .. }) | None, Some(signal)) => (Outcome::Cancelled { signal }, None),
             (_, Some(signal)) if !take.is_recorded => (Outcome::Cancelled { signal }, None),
             (Some(outcome), _) if take.is_recorded || pid.is_none() => (outcome, remark),
             _ => {
-                let detail = last_words(&batch.script.with_extension("err"), 0);
+                let detail = last_words(&errors, 0);
                 let failure =
                     Failure::new(FailureKind::Startup, "its script ended before Oarlock had an outcome");
                 (Outcome::Failed { attempt: None, failure: Failure { detail, ..failure } }, None)
             }
         };
+        if !take.is_recorded {
+            remark.iter().for_each(|remark| record(Event::Ousted { remark: remark.clone() }));
+            record(Event::Ended { outcome: outcome.clone() });
+        }
+        match escort {
+            Escort::Batch(batch) => batch.job_ended().await,
+            Escort::Pods(lease) => _ = OptionFuture::from(lease.map(|lease| lease.end())).await,
+        }
         Ok(Followed { outcome, take, remark })
     }
 
     /// All jobs that are stopped at one moment go with one `scancel`.
-    async fn withdraw(self: Rc<Self>, job: Queued, signal: Signal) -> Result<(), String> {
+    async fn withdraw(
+        self: Rc<Self>,
+        job: Queued,
+        signal: Signal,
+        (run, generation, id): (Run, u32, String),
+    ) -> Result<(), String> {
+        if matches!(job, Queued::Kubernetes(_)) {
+            // A pod gets SIGTERM for an eviction too, and learns the difference from the store.
+            off_loop(move || run.ask_to_cancel(generation, &id)).await.ok();
+        }
         let (reply, answer) = oneshot::channel();
         self.withdrawals.borrow_mut().push(Withdrawal(job, signal, reply));
         if self.withdrawals.borrow().len() == 1 {
@@ -124,8 +149,9 @@ impl Cluster {
                 let signal =
                     if all.iter().all(|each| each.1 == Signal::INT) { Signal::INT } else { Signal::USR2 };
                 let jobs: Vec<_> = all.iter().map(|each| each.0.clone()).collect();
-                let withdrawn =
-                    off_loop(move || BOARD.withdraw(&jobs, signal)).await.map_err(|error| error.to_string());
+                let withdrawn = off_loop(move || Schedulers.withdraw(&jobs, signal))
+                    .await
+                    .map_err(|error| error.to_string());
                 all.into_iter().for_each(|each| drop(each.2.send(withdrawn.clone())));
             });
         }

@@ -5,12 +5,14 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use oarlock_backends::slurm::{Needs, Work};
+use oarlock_backends::Needs;
+use oarlock_backends::slurm::Work;
 use oarlock_os::off_loop;
-use oarlock_store::{Journal, Store};
+use oarlock_store::{Journal, Run, Store};
 use oarlock_types::{Event, Installation, JobSpec, Location, Outcome, Program, Signal};
 
-use super::{Cargo, Cluster, Errand, SOURCES, Seat, Site, Venue, keep_sources};
+use super::slurm::Site;
+use super::{Cargo, Cluster, Errand, SOURCES, Seat, Venue, keep_sources};
 use crate::display::{Labels, Live};
 use crate::supervisor::Interrupt;
 use crate::watcher::Watcher;
@@ -28,31 +30,62 @@ pub struct Launch {
 impl Launch {
     fn needs(&self) -> Needs {
         let JobSpec { name, policy, ranks_per_node, .. } = &self.spec;
+        let plain = Needs::plain(name, policy.max_nodes, *ranks_per_node, policy.grace);
         Needs {
-            name: name.clone(),
             min_nodes: policy.min_nodes,
-            max_nodes: policy.max_nodes,
-            ranks_per_node: *ranks_per_node,
             is_gang: true,
-            gpus: self.venue.profile.gpus,
-            grace: policy.grace,
-            ..Needs::default()
+            gpus: self.venue.gpus(),
+            retries: policy.retries,
+            ..plain
         }
     }
-}
 
-pub fn preview(launch: &Launch) -> Result<String, Error> {
-    let site = Site {
-        directory: &std::env::current_dir()?,
-        store: &launch.location,
-        python: &launch.installation.python,
-    };
-    launch.venue.script(&launch.needs(), Work::Launch(&launch.args), &site)
+    async fn errand(&self, cluster: &Cluster, run: Run, is_preview: bool) -> Result<Errand, Error> {
+        let mut needs = self.needs();
+        if let Some(submitter) = cluster.kubernetes() {
+            let none = |_| Error::Refused("a script needs `image` in the profile".into());
+            needs.image = submitter.image(&run.id.id, None, false, false).await.map_err(none)?;
+        }
+        Ok(Errand {
+            generation: 0,
+            job: run.id.script_job(),
+            needs,
+            directory: std::env::current_dir()?,
+            cargo: Cargo::Launch(self.args.clone(), self.spec.clone().into()),
+            files: vec![run.batch_directory(0).join(SOURCES)],
+            is_preview,
+            export: None,
+            run,
+        })
+    }
+
+    /// The batch script, or the manifests.
+    pub fn preview(&self) -> Result<String, Error> {
+        if let Venue::Slurm(venue) = &self.venue {
+            let (directory, store, python) =
+                (&std::env::current_dir()?, &self.location, &self.installation.python);
+            return venue.script(&self.needs(), Work::Launch(&self.args), &Site { directory, store, python });
+        }
+        let run = Store::attach(self.location.clone())?.run(oarlock_os::new_run_id()?);
+        oarlock_os::block_on(async {
+            let live = Rc::new(Live::start(Labels::Alone, true)?);
+            let cluster = Cluster::new(self.venue.clone(), self.installation.clone(), live);
+            let errand = self.errand(&cluster, run, true).await?;
+            match cluster
+                .hand_over(errand, &mut tokio::sync::mpsc::unbounded_channel().1)
+                .await?
+                .map(|it| it.seat)
+            {
+                Some(Seat::Preview(manifests)) => Ok(manifests.unwrap_or_default()),
+                _ => Ok(String::new()),
+            }
+        })?
+    }
 }
 
 /// A `detached` one prints its run's id and returns `None`, once the job needs this process no more.
 pub fn launch(launch: Launch, detached: bool) -> Result<Option<Launched>, Error> {
-    preview(&launch)?;
+    launch.preview()?;
     let run = Store::create(launch.location.clone())?.run(oarlock_os::new_run_id()?);
     let (directory, job, retries) =
         (std::env::current_dir()?, run.id.script_job(), launch.spec.policy.retries);
@@ -64,23 +97,13 @@ pub fn launch(launch: Launch, detached: bool) -> Result<Option<Launched>, Error>
     keep_sources(script.as_deref(), &directory, &run.batch_directory(0).join(SOURCES))?;
     run.claim_generation(0)?;
     let journal = Journal::begin_script(&run, &launch.spec.name, retries);
-    let (needs, cargo) = (launch.needs(), Cargo::Launch(launch.args));
-    let errand = Errand {
-        run: run.clone(),
-        generation: 0,
-        job: job.clone(),
-        needs,
-        directory,
-        cargo,
-        is_preview: false,
-    };
     oarlock_os::block_on(async {
         // A lost connection to the login node leaves the job running.
         let mut signals = oarlock_os::signals(&[Signal::INT, Signal::TERM, Signal::QUIT])?;
         let (interrupt, mut interrupts) = tokio::sync::mpsc::unbounded_channel();
         let live = Rc::new(Live::start(Labels::Alone, false)?);
         let (cluster, told) =
-            (Cluster::new(launch.venue, launch.installation.python, live.clone()), live.clone());
+            (Cluster::new(launch.venue.clone(), launch.installation.clone(), live.clone()), live.clone());
         tokio::task::spawn_local(async move {
             while let Some(signal) =
                 signals.recv().await.filter(|signal| interrupt.send(Interrupt::Signal(*signal)).is_ok())
@@ -89,6 +112,7 @@ pub fn launch(launch: Launch, detached: bool) -> Result<Option<Launched>, Error>
             }
         });
         journal.stored().await.ok();
+        let errand = launch.errand(&cluster, run.clone(), false).await?;
         let (outcome, remark) = match cluster.hand_over(errand, &mut interrupts).await {
             Ok(Some(handed)) => {
                 if let Seat::Queue(place) = &handed.seat {
@@ -109,15 +133,10 @@ pub fn launch(launch: Launch, detached: bool) -> Result<Option<Launched>, Error>
                     live.finish().await;
                     return Ok(writeln!(std::io::stdout(), "{}", run.id.id).map(|()| None)?);
                 }
-                let followed = cluster
-                    .follow(handed, (&Watcher::new(run.clone()), &job, 0), &mut interrupts, |_| {})
-                    .await?;
-                if !followed.take.is_recorded {
-                    followed.remark.iter().for_each(|remark| {
-                        journal.record(Some(&job), Event::Ousted { remark: remark.clone() })
-                    });
-                    journal.record(Some(&job), Event::Ended { outcome: followed.outcome.clone() });
-                }
+                let (watcher, record) =
+                    (Watcher::new(run.clone()), |event| journal.record(Some(&job), event));
+                let followed =
+                    cluster.follow(handed, (&watcher, &job, 0), &mut interrupts, |_| {}, record).await?;
                 (followed.outcome, followed.remark)
             }
             Ok(None) => {

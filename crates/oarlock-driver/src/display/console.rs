@@ -133,6 +133,8 @@ impl Console {
     pub fn push(&mut self, channel: usize, chunk: &Chunk) -> io::Result<()> {
         if chunk.header.kind == ChunkKind::Done {
             return self.end_job(channel);
+        } else if chunk.header.kind == ChunkKind::Remark {
+            return self.say(&String::from_utf8_lossy(&chunk.bytes));
         }
         let source = (channel, chunk.header.source);
         let screen = screen_for(&mut self.screens, source.1.stream);
@@ -148,7 +150,7 @@ impl Console {
                 speaker.grew = (!speaker.lines.unfinished().is_empty()).then(Instant::now);
             }
             ChunkKind::Label => speaker.label.clone_from(&chunk.bytes),
-            ChunkKind::End | ChunkKind::Done => {
+            ChunkKind::End | ChunkKind::Done | ChunkKind::Remark => {
                 if !speaker.lines.unfinished().is_empty() {
                     screen.unfinished(source, &speaker.label, speaker.lines.unfinished(), true);
                 }

@@ -172,12 +172,15 @@ impl Live {
             kind,
             len: bytes.len() as u32,
         };
+        self.relay_all(vec![(channel, Chunk { header, bytes })]).await;
+    }
+
+    /// Each with its channel.
+    pub(crate) async fn relay_all(&self, chunks: Vec<(usize, Chunk)>) {
         let (done, written) = oneshot::channel::<()>();
         self.act(move |console| {
-            console
-                .push(channel, &Chunk { header, bytes })
-                .and_then(|()| console.flush())
-                .map(|()| drop(done))
+            chunks.iter().try_for_each(|(channel, chunk)| console.push(*channel, chunk))?;
+            console.flush().map(|()| drop(done))
         });
         written.await.ok();
     }

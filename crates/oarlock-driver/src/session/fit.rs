@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use oarlock_backends::slurm::Needs;
+use oarlock_backends::Needs;
 use oarlock_os::gpus;
 use oarlock_types::{
-    Duty, Gang, JobSpec, MAX_LOCAL_RANKS, MAX_NODES, OutputSpec, Policy, Program, Role, Signal, TorchSpec,
-    counted,
+    Duty, Gang, JobSpec, MAX_LOCAL_RANKS, MAX_NODES, OutputSpec, Policy, Program, Resources, Role, Signal,
+    TorchSpec, counted,
 };
 
 use super::machine::Machine;
-use super::protocol::{Definition, Framework, Resources};
+use super::protocol::{Definition, Framework};
 use super::scheduler::Demand;
 use crate::cluster::Venue;
 use crate::{Error, Job, Nodes};
@@ -44,6 +44,14 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
+    fn owned(&self) -> oarlock_backends::Group {
+        oarlock_backends::Group {
+            role: self.role.into(),
+            nodes: self.nodes,
+            resources: self.resources.clone(),
+        }
+    }
+
     fn trains(&self) -> bool {
         !matches!(self.role, "ps" | "evaluator")
     }
@@ -81,7 +89,7 @@ impl Fitted {
     pub(super) fn new(task: &Definition, machine: &Machine, venue: Option<&Venue>) -> Result<Self, Error> {
         let (groups, mut env) = (groups(task), task.env.clone());
         let cpus = match venue {
-            Some(venue) => venue.allocation.as_ref().map_or(u32::MAX, |allocation| allocation.cpus_per_node),
+            Some(venue) => venue.allocation().map_or(u32::MAX, |allocation| allocation.cpus_per_node),
             None => oarlock_os::cpus()?,
         };
         let total = |each: &dyn Fn(&Group<'_>) -> f64| {
@@ -92,7 +100,7 @@ impl Fitted {
         let named = env.get(gpus::VISIBLE).map(|visible| gpus::listed(visible).len() as u64);
         let has_asked = groups.iter().any(|group| group.resources.gpu.is_some());
         let asked = has_asked.then(|| total(&|group| group.resources.gpu.unwrap_or(0).into()));
-        let default_gpus = venue.and_then(|venue| venue.profile.gpus).filter(|_| task.gang.is_some());
+        let default_gpus = venue.and_then(Venue::gpus).filter(|_| task.gang.is_some());
         let granted = asked.unwrap_or(u64::from(default_gpus.unwrap_or(0)) * u64::from(nodes));
         let here = named.unwrap_or(if venue.is_some() { granted } else { machine.gpus().len() as u64 });
         let lacks_gpus = asked.is_some_and(|asked| asked > here) && !gpus::has_uncounted();
@@ -112,7 +120,7 @@ impl Fitted {
             ..Policy::of_size(nodes)
         };
         match venue {
-            Some(venue) => policy.grace = venue.profile.grace.unwrap_or(policy.grace),
+            Some(venue) => policy.grace = venue.grace().unwrap_or(policy.grace),
             None => policy.join_timeout = JOIN_TIMEOUT,
         }
         let most = |amount: &dyn Fn(&Resources) -> Option<f64>| {
@@ -131,6 +139,10 @@ impl Fitted {
             gpu_type: groups.iter().find_map(|group| group.resources.gpu_type.clone()),
             disk: most(&|each| each.disk).map(|bytes| bytes as u64),
             grace: policy.grace,
+            groups: groups.iter().map(Group::owned).collect(),
+            limits: task.limits.clone(),
+            retries: task.retries,
+            image: String::new(),
         };
         let role = |group: &Group<'_>| Role {
             name: group.role.into(),
@@ -171,8 +183,8 @@ impl Fitted {
                 _ => 0,
             } as usize,
         };
-        let demand = match venue.map(|venue| &venue.allocation) {
-            Some(Some(allocation)) => Demand {
+        let demand = match venue.and_then(Venue::allocation) {
+            Some(allocation) => Demand {
                 millicpus: u64::from(allocation.cpus_for(&needs)) * u64::from(nodes) * 1000,
                 ..Demand::default()
             },
@@ -201,17 +213,9 @@ impl Fitted {
                 "a gang can have {MAX_NODES} nodes of {MAX_LOCAL_RANKS} ranks"
             )));
         }
-        let device = match venue.map(|venue| &venue.profile) {
+        let device = match venue {
             _ if usable == 0 => "CPU".into(),
-            // All that is known of the GPUs that it will get.
-            Some(profile) => {
-                let words = [
-                    &needs.gpu_type.clone().or(profile.gpu_type.clone()),
-                    &profile.constraint,
-                    &profile.partition,
-                ];
-                words.into_iter().flatten().fold("GPU on Slurm".into(), |text, word| format!("{text} {word}"))
-            }
+            Some(venue) => venue.gpu_words(&needs),
             None => format!("GPU {}", machine.gpu_models),
         };
         let environment = venue.and_then(Venue::environment);

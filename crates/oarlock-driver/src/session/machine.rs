@@ -45,7 +45,7 @@ impl Machine {
             memory: oarlock_os::memory::total(),
             gpus: gpus::granted(std::env::var(gpus::VISIBLE).ok().as_deref()),
         };
-        if let Some(allocation) = venue.and_then(|venue| venue.allocation.as_ref()) {
+        if let Some(allocation) = venue.and_then(Venue::allocation) {
             all.millicpus = u64::from(allocation.cpus) * 1000;
         }
         let (grants, tickets) = Default::default();

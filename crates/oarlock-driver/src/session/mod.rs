@@ -1,5 +1,6 @@
 //! The driver of one Python process: runs its workflows and tasks, and outlives it while they go on.
 
+mod exports;
 mod fit;
 mod handles;
 mod job;
@@ -53,6 +54,8 @@ struct Address {
     code: PathBuf,
     /// Jobs wait in a cluster's queue.
     queues: bool,
+    /// They run in pods, which get neither this machine's files nor its variables.
+    in_pods: bool,
 }
 
 struct Driver {
@@ -137,10 +140,11 @@ impl Driver {
         own_output: Option<OwnedFd>,
     ) -> Result<Rc<Self>, Error> {
         let profile = oarlock_store::profile(None)?;
-        let (venue, python) = (Venue::of(&profile), installation.python.clone());
-        let agents = Agents::new(installation, scratch, live.clone())?;
+        let venue = Venue::of(&profile);
+        let agents = Agents::new(installation.clone(), scratch, live.clone())?;
         let store = if venue.is_some() {
-            Some(Store::create(profile.location()?)?)
+            let location = profile.location()?;
+            Some(oarlock_os::off_loop(|| Store::create(location)).await?)
         } else {
             // It starts up while the caller is still looking at its first call.
             agents.get_ready();
@@ -165,15 +169,20 @@ impl Driver {
                 scratch: scratch.path.clone(),
                 blobs: store.location.local.clone(),
                 store: store.location.place.to_string(),
-                code: if venue.is_some() { store.batches() } else { scratch.path.clone() },
+                code: if venue.as_ref().is_some_and(Venue::is_near) {
+                    store.batches()
+                } else {
+                    scratch.path.clone()
+                },
                 queues: venue.as_ref().is_some_and(Venue::queues),
+                in_pods: venue.as_ref().is_some_and(|venue| !venue.is_near()),
             },
             caller,
             store,
             is_recording,
             agents,
             machine: Machine::new(venue.as_ref())?,
-            cluster: venue.map(|venue| Cluster::new(venue, python, live.clone())),
+            cluster: venue.map(|venue| Cluster::new(venue, installation, live.clone())),
             live,
             runs: watch::Sender::new(Vec::new()),
             watchers: RefCell::default(),

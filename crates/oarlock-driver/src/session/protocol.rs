@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use oarlock_store::{JobView, Status};
-use oarlock_types::{Failure, Origin, Outcome, Parts, Setting, Signal, Uses, Value};
+use oarlock_types::{
+    Blob, Failure, Image, Operator, Origin, Outcome, Parts, Resources, Setting, Signal, Uses, Value,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize)]
@@ -38,8 +40,28 @@ pub(super) enum Request {
     /// Answers once the jobs that this driver has for a cluster need it no more.
     Settle {},
     /// Has a job on the cluster run the function of a run that has just begun.
+    /// `images` are all that its tasks name, and `image` is its own unless the profile has one.
     Defer {
         run: String,
+        image: Option<Image>,
+        images: Vec<Image>,
+    },
+    /// What `oarlock doctor` finds without a job.
+    Examine {},
+    /// Why this process could not submit to Kubernetes, or `null`.
+    Rights {},
+    /// Stores the project's files and `values` with a run, and builds `images`.
+    Export {
+        run: String,
+        values: Vec<Value>,
+        images: Vec<Option<Image>>,
+    },
+    /// Brings one of those values, and unpacks the files.
+    Fetch {
+        owner: String,
+        value: Value,
+        source: Blob,
+        into: PathBuf,
     },
     /// The whole id of the job that `query` names.
     Find {
@@ -82,6 +104,8 @@ pub(super) struct Begin {
     pub(super) kind: Kind,
     pub(super) resume: bool,
     pub(super) dry_run: bool,
+    /// The dry run's job is to become this operator's resource.
+    pub(super) export: Option<Operator>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -115,6 +139,8 @@ pub(super) struct Definition {
     pub(super) name: String,
     pub(super) gang: Option<Gang>,
     pub(super) resources: Resources,
+    pub(super) limits: Resources,
+    pub(super) image: Option<Image>,
     pub(super) retries: u32,
     pub(super) timeout: Option<f64>,
     pub(super) stall_timeout: Option<f64>,
@@ -124,6 +150,8 @@ pub(super) struct Definition {
     pub(super) parts: Parts,
     pub(super) setting: Setting,
     pub(super) code: PathBuf,
+    /// That, and those that it names.
+    pub(super) files: Vec<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -149,16 +177,6 @@ pub(super) struct Role {
     pub(super) name: String,
     pub(super) count: u32,
     pub(super) resources: Resources,
-}
-
-/// For each node.
-#[derive(Clone, Default, Deserialize)]
-pub(super) struct Resources {
-    pub(super) cpu: Option<f64>,
-    pub(super) memory: Option<f64>,
-    pub(super) gpu: Option<u32>,
-    pub(super) gpu_type: Option<String>,
-    pub(super) disk: Option<f64>,
 }
 
 #[derive(Deserialize)]

@@ -2,16 +2,19 @@
 
 use std::rc::Rc;
 
+use futures_util::future::OptionFuture;
 use oarlock_os::off_loop;
 use oarlock_store::Owner;
-use oarlock_types::split_job_id;
+use oarlock_types::{Signal, split_job_id};
 use serde_json::{Value as Json, json};
 
 use super::job::{self, JobState, Submission};
-use super::protocol::{Arguments, Definition, Kind, Request, Scope};
+use super::protocol::{Arguments, Definition, End, Kind, Request, Scope};
 use super::run::RunState;
 use super::{Driver, own_output};
 use crate::Error;
+use crate::cluster::kubernetes::Submitter;
+use crate::steward::is_cancelled;
 use crate::watcher::Watcher;
 
 const MOST_JOBS: usize = 200_000;
@@ -53,13 +56,27 @@ impl Driver {
                 Json::Null
             }
             Request::Settle {} => json!(self.settle().await),
-            Request::Defer { run } => json!(self.defer(&run).await?),
+            Request::Defer { run, image, images } => json!(self.defer(&run, image, images).await?),
+            Request::Examine {} => {
+                json!(OptionFuture::from(self.kubernetes().map(|it| it.examine(&store))).await)
+            }
+            Request::Rights {} => {
+                json!(OptionFuture::from(self.kubernetes().map(|it| it.rights())).await.and_then(Result::err))
+            }
+            Request::Export { run, values, images } => self.export(run, values, images).await?,
+            Request::Fetch { owner, value, source, into } => {
+                json!(self.fetch(owner, value, source, into).await?)
+            }
             Request::Find { query } => json!(self.find(&query).await?),
             Request::Cancel { jobs, signal } => json!(self.cancel(&jobs, signal).await?),
             Request::Delete { job } => json!(self.delete(job).await?),
             Request::End { run, how, wait } => {
                 let Some(run) = self.run(&run) else { return Ok(Json::Null) };
-                self.end(&run, how);
+                // `oarlock cancel` takes a cluster's jobs away itself, and their caller may hear of that first.
+                let is_cancelled = self.cluster.is_some()
+                    && matches!(how, End::Raised(_))
+                    && is_cancelled(&run.watcher.run, run.generation, "").await;
+                self.end(&run, if is_cancelled { End::Interrupted(Signal::TERM) } else { how });
                 if !wait {
                     run.calls_stored(u64::MAX).await;
                     return Ok(Json::Null);
@@ -87,6 +104,10 @@ impl Driver {
                 json!(off_loop(move || store.import(&Owner(owner), &url, is_dir)).await?)
             }
         })
+    }
+
+    pub(super) fn kubernetes(&self) -> Option<&Rc<Submitter>> {
+        self.cluster.as_ref()?.kubernetes()
     }
 
     pub(super) fn run(&self, id: &str) -> Option<Rc<RunState>> {
@@ -129,12 +150,25 @@ impl Driver {
         .await
     }
 
+    /// The image of the task's pods, which becomes a part of its key. Empty unless it runs in pods.
+    async fn image(&self, run: &str, task: &mut Definition) -> Result<String, Error> {
+        let Some(submitter) = self.kubernetes() else { return Ok(String::new()) };
+        let may_build = self.run(run).is_none_or(|run| !run.is_dry() || run.export.is_some());
+        let name = submitter.image(run, task.image.take(), task.cache, may_build).await?;
+        // A tag may stand for other libraries tomorrow.
+        task.cache &= name.contains('@');
+        task.parts.insert("image".into(), name.rsplit('@').next().unwrap_or_default().into());
+        Ok(name)
+    }
+
     async fn submit(
         self: &Rc<Self>,
         scope: Scope,
         mut task: Definition,
         calls: Vec<Arguments>,
     ) -> Result<(), Error> {
+        let image = self.image(&scope.run, &mut task).await;
+        let image = image.or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
         let is_it = |run: &Rc<RunState>| run.id() == scope.run && run.generation == scope.generation;
         let mut run = self.open_runs().into_iter().find(is_it);
         if run.is_none() && scope.parent.is_some() {
@@ -154,15 +188,16 @@ impl Driver {
             return refuse(format!("tasks can submit tasks {DEEPEST} deep, and {} goes deeper", task.name));
         }
         let venue = self.cluster.as_ref().map(|cluster| &cluster.venue);
-        let fitted = super::fit::Fitted::new(&task, &self.machine, venue)
+        let mut fitted = super::fit::Fitted::new(&task, &self.machine, venue)
             .or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
+        fitted.needs.image = image;
         if fitted.lacks_gpus && self.told.borrow_mut().insert(task.name.clone()) {
             self.live.say(format!(
                 "this machine lacks the GPUs that {} asks for, so it runs on the CPU",
                 task.name
             ));
         }
-        let held = venue.and_then(|venue| Some(venue.allocation.as_ref()?.cpus_for(&fitted.needs)));
+        let held = venue.and_then(|venue| Some(venue.allocation()?.cpus_for(&fitted.needs)));
         if let Some((asked, held)) = fitted.needs.cpus.zip(held).filter(|(asked, held)| asked > held)
             && self.told.borrow_mut().insert(task.name.clone())
         {
@@ -177,7 +212,7 @@ impl Driver {
             };
             task.setting.path.iter().filter(|entry| !is_callers(entry)).cloned().collect()
         });
-        task.setting.libraries = oarlock_store::uses::stamp(&task.setting);
+        task.setting.libraries = (!self.address.in_pods).then(|| oarlock_store::uses::stamp(&task.setting));
         let submission = Rc::new(Submission { scope, task, fitted });
         for call in calls {
             if !run.jobs.borrow().contains_key(&call.job) {

@@ -1,19 +1,26 @@
-//! Finds the job that a script is for, and begins a run for one that was given to `sbatch` by hand.
+//! The job that a steward answers for, and what it records of that.
 
 use std::ffi::OsString;
-use std::io::{self, BufRead};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::PathBuf;
 
-use oarlock_backends::slurm::OwnJob;
-use oarlock_store::{Journal, Owner, Run, Store};
-use oarlock_types::{Beginning, Event, JobSpec, Policy, Program, RunId, Value, split_job_id};
+use oarlock_os::off_loop;
+use oarlock_store::{Journal, Owner, Run, Store, Take};
+use oarlock_types::{
+    Beginning, Call, Departure, Event, Failure, JobSpec, Outcome, Policy, Program, RunId, Value, split_job_id,
+};
 use serde::{Deserialize, Serialize};
 
+use super::history;
 use crate::Error;
-use crate::cluster::{Posted, SOURCES, private};
+use crate::cluster::Posted;
+use crate::cluster::posting::Terms;
 
-/// A call of a task, as it waits in a file beside its script.
-#[derive(Serialize, Deserialize)]
+/// Stands for a job's last stint, whatever its number.
+const LAST: u32 = u32::MAX;
+
+/// A call of a task, as it waits for its steward.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Commission {
     pub(crate) spec: JobSpec,
     pub(crate) share_gpus: bool,
@@ -23,9 +30,39 @@ pub(crate) struct Commission {
     pub(crate) is_whole_run: bool,
 }
 
-pub enum Duty {
-    Tasks(PathBuf),
-    Launch { name: String, policy: Box<Policy>, args: Vec<OsString> },
+impl Commission {
+    fn call(&self) -> Result<(&Call, serde_json::Value), Error> {
+        let call = self.spec.call().ok_or(Error::Refused("the job is no task's".into()))?;
+        Ok((call, serde_json::from_str(&call.brief).map_err(io::Error::from)?))
+    }
+
+    /// Blocks.
+    pub(crate) fn retrieve_inputs(&self, store: &Store, owner: &Owner) -> Result<(), Error> {
+        let (_, brief) = self.call()?;
+        let results = brief["results"].as_object().into_iter().flat_map(|results| results.values());
+        let mut values = results.chain([&brief["inputs"]]).filter_map(|json| Value::deserialize(json).ok());
+        (values.try_for_each(|value| store.retrieve(owner, &value)))
+            .map_err(|error| Error::Refused(format!("the inputs of {} are lost: {error}", self.spec.name)))
+    }
+
+    /// Makes a dry run's call that of `run`.
+    pub(super) fn adopt(&mut self, run: &RunId) -> Result<(), Error> {
+        let (_, mut brief) = self.call()?;
+        if let Program::Task(call) = &mut self.spec.program {
+            (call.job, call.run, call.generation) =
+                (format!("{}-{}", run.id, split_job_id(&call.job).1), run.clone(), 0);
+            (brief["scope"]["run"], brief["scope"]["parent"]) =
+                (run.id.clone().into(), call.job.clone().into());
+            (brief["scope"]["generation"], brief["code"]) = (0.into(), call.code.to_string_lossy().into());
+            call.brief = brief.to_string();
+        }
+        self.is_whole_run = true;
+        Ok(())
+    }
+
+    pub(super) fn posted(self) -> Posted {
+        Posted::Task { spec: Box::new(self.spec), share_gpus: self.share_gpus }
+    }
 }
 
 pub(super) struct Charge {
@@ -33,147 +70,120 @@ pub(super) struct Charge {
     pub(super) generation: u32,
     pub(super) job: String,
     pub(super) name: String,
+    pub(super) key: String,
     pub(super) policy: Policy,
-    pub(super) work: Posted,
     pub(super) prefix: String,
     pub(super) journal: Journal,
+    work: Posted,
     /// The run may have nobody else to file it away.
-    pub(super) is_whole_run: bool,
-}
-
-/// The run of a script that has none yet, and whether it is new. Its id lets a requeued job find it.
-fn own_run(store: &Store, own: &OwnJob) -> Result<(Run, bool), Error> {
-    let start = &blake3::hash(format!("{} {}", own.place.cluster, own.place.id).as_bytes()).to_hex()[..8];
-    let earlier = if own.restarts > 0 { store.runs()? } else { Vec::new() };
-    if let Some(id) = earlier.into_iter().find(|run| run.id.starts_with(start)) {
-        return Ok((store.run(id), false));
-    }
-    let new = oarlock_os::new_run_id()?;
-    let run = store.run(RunId { id: format!("{start}{}", &new.id[start.len()..]), ..new });
-    run.claim_generation(0)?;
-    fs_err::create_dir_all(run.batch_directory(0))?;
-    Ok((run, true))
-}
-
-fn commission(file: &Path, index: usize) -> Result<Commission, Error> {
-    let gone = |error| {
-        Error::Refused(format!(
-            "{error}; its job has ended or `oarlock gc` has run, and --dry-run makes a new script"
-        ))
-    };
-    let line = io::BufReader::new(fs_err::File::open(file).map_err(gone)?).lines().nth(index);
-    let line = line.ok_or_else(|| Error::Refused(format!("{} has no job {index}", file.display())))??;
-    serde_json::from_str(&line).map_err(|_| {
-        Error::Refused(format!("{} is damaged, or another version of Oarlock wrote it", file.display()))
-    })
-}
-
-/// Makes a dry run's call that of `run`, with files of its own, since `gc` may remove the dry run's while it trains.
-fn adopt(mut commission: Commission, run: &Run, file: &Path) -> Result<Commission, Error> {
-    if let Program::Task(call) = &mut commission.spec.program {
-        for entry in fs_err::read_dir(call.code.with_file_name(""))? {
-            let entry = entry?;
-            if entry.path().extension().is_none() {
-                fs_err::copy(entry.path(), file.with_file_name(entry.file_name()))?;
-            }
-        }
-        call.code = file.with_file_name(call.code.file_name().unwrap_or_default());
-        (call.job, call.run) = (format!("{}-{}", run.id.id, split_job_id(&call.job).1), run.id.clone());
-        let mut brief: serde_json::Value = serde_json::from_str(&call.brief).map_err(io::Error::from)?;
-        (brief["scope"]["run"], brief["scope"]["parent"]) =
-            (run.id.id.clone().into(), call.job.clone().into());
-        (call.generation, brief["scope"]["generation"], brief["code"]) =
-            (0, 0.into(), call.code.to_string_lossy().into());
-        call.brief = brief.to_string();
-    }
-    commission.is_whole_run = true;
-    serde_json::to_writer(private(file)?, &commission).map_err(io::Error::from)?;
-    Ok(commission)
+    is_whole_run: bool,
 }
 
 impl Charge {
-    /// `run` is `None` where the user has submitted the script.
-    pub(super) fn new(
-        store: &Store,
-        own: &OwnJob,
-        is_within: bool,
-        run: Option<RunId>,
-        duty: Duty,
-    ) -> Result<Self, Error> {
-        let is_by_hand = run.is_none();
-        let (run, is_new) = run.map_or_else(|| own_run(store, own), |id| Ok((store.run(id), false)))?;
-        let (charge, key) = match duty {
-            Duty::Launch { name, policy, args } => {
-                let journal = if is_new {
-                    Journal::begin_script(&run, &name, policy.retries)
-                } else {
-                    Journal::open(&run, 0)
-                };
-                let work = Posted::Launch {
-                    args,
-                    sources: (!is_by_hand).then(|| run.batch_directory(0).join(SOURCES)),
-                };
-                let (job, prefix) = (run.id.script_job(), String::new());
-                (
-                    Self {
-                        run,
-                        generation: 0,
-                        job,
-                        name,
-                        policy: *policy,
-                        work,
-                        prefix,
-                        journal,
-                        is_whole_run: true,
-                    },
-                    String::new(),
-                )
-            }
-            Duty::Tasks(file) => {
-                let index = own.array_index.filter(|_| !is_within).unwrap_or(0);
-                let own_file = run.batch_directory(0).join("own.json");
-                let commission = match (is_by_hand, is_new) {
-                    (true, true) => adopt(commission(&file, index as usize)?, &run, &own_file)?,
-                    (true, false) => commission(&own_file, 0)?,
-                    (false, _) => commission(&file, index as usize)?,
-                };
-                Self::of_task(run, commission, is_new)?
-            }
-        };
-        charge.journal.record(None, Event::Orphaned);
-        if is_within {
-            charge.journal.record(Some(&charge.job), Event::Watching);
-        } else if is_new {
-            charge.journal.record(Some(&charge.job), Event::Queued { key, place: own.place.clone() });
-            charge.journal.record(None, Event::Entrusted);
-        }
-        Ok(charge)
+    /// `is_new` says that nobody has recorded the run yet.
+    pub(super) fn of_launch(
+        run: Run,
+        (name, policy): (String, Policy),
+        args: Vec<OsString>,
+        sources: Option<PathBuf>,
+        is_new: bool,
+    ) -> Self {
+        let journal =
+            if is_new { Journal::begin_script(&run, &name, policy.retries) } else { Journal::open(&run, 0) };
+        journal.record(None, Event::Orphaned);
+        let (job, work, (key, prefix)) =
+            (run.id.script_job(), Posted::Launch { args, sources }, Default::default());
+        Self { run, generation: 0, job, name, key, policy, prefix, journal, work, is_whole_run: true }
     }
 
-    fn of_task(run: Run, commission: Commission, is_new: bool) -> Result<(Self, String), Error> {
-        let Commission { spec, share_gpus, prefix, beginning, is_whole_run } = commission;
-        let (name, policy) = (spec.name.clone(), spec.policy.clone());
-        let call = spec.call().ok_or(Error::Refused("the file holds no task".into()))?;
-        let brief: serde_json::Value = serde_json::from_str(&call.brief).map_err(io::Error::from)?;
+    pub(super) fn of_task(run: Run, commission: Commission, is_new: bool) -> Result<Self, Error> {
+        let (name, policy, (call, brief)) =
+            (commission.spec.name.clone(), commission.spec.policy.clone(), commission.call()?);
         let (job, generation, key) = (call.job.clone(), call.generation, call.key.clone());
         let journal = Journal::open(&run, generation);
         if is_new {
-            let value = |json: &serde_json::Value| serde_json::from_value::<Value>(json.clone()).ok();
-            let (inputs, results) =
-                (value(&brief["inputs"]), brief["results"].as_object().into_iter().flatten());
-            for each in results.filter_map(|(_, result)| value(result)).chain(inputs.clone()) {
-                (run.store.retrieve(&Owner(job.clone()), &each))
-                    .map_err(|error| Error::Refused(format!("the inputs of {name} are lost: {error}")))?;
-            }
-            let beginning = beginning.ok_or(Error::Refused(
-                "this script is another run's; --dry-run makes one to submit".into(),
-            ))?;
+            commission.retrieve_inputs(&run.store, &Owner(job.clone()))?;
+            let foreign =
+                || Error::Refused("this script is another run's; --dry-run makes one to submit".into());
+            let (beginning, inputs) = (
+                commission.beginning.clone().ok_or_else(foreign)?,
+                Value::deserialize(&brief["inputs"]).ok(),
+            );
             journal.record(None, Event::Began(Box::new(Beginning { inputs: inputs.clone(), ..beginning })));
             let (task, retries) = (name.clone(), policy.retries);
             journal
                 .record(Some(&job), Event::Called { task, retries, parent: None, inputs, after: Vec::new() });
         }
-        let work = Posted::Task { spec: Box::new(spec), share_gpus };
-        Ok((Self { run, generation, job, name, policy, work, prefix, journal, is_whole_run }, key))
+        journal.record(None, Event::Orphaned);
+        let (prefix, is_whole_run) = (commission.prefix.clone(), commission.is_whole_run);
+        Ok(Self {
+            run,
+            generation,
+            job,
+            name,
+            key,
+            policy,
+            prefix,
+            journal,
+            work: commission.posted(),
+            is_whole_run,
+        })
+    }
+
+    pub(super) fn record(&self, event: Event) {
+        self.journal.record(Some(&self.job), event);
+    }
+
+    pub(super) fn end(&self, outcome: Outcome) -> Outcome {
+        self.record(Event::Ended { outcome: outcome.clone() });
+        outcome
+    }
+
+    pub(super) async fn is_cancelled(&self) -> bool {
+        super::is_cancelled(&self.run, self.generation, &self.job).await
+    }
+
+    /// It reads all of the run's journals, so a job's first start does without it.
+    pub(super) async fn past(&self) -> Result<Take, Error> {
+        self.journal.stored().await.ok();
+        let run = self.run.clone();
+        let view = off_loop(move || run.view()).await?;
+        let mut takes = view.all_jobs().filter(|job| job.id == self.job).flat_map(|job| &job.takes);
+        Ok(takes.find(|take| take.generation == self.generation).cloned().unwrap_or_default())
+    }
+
+    pub(super) fn depart(&self, past: &Take, stint: u32, attempt: Option<u32>, failure: Option<Failure>) {
+        let progress =
+            failure.as_ref().map(|_| history::progress(past, &self.run, &self.job)).unwrap_or_default();
+        self.record(Event::Departed(Departure { stint, attempt, failure, progress }));
+    }
+
+    /// Says that the job's last output has been written.
+    pub(super) fn depart_for_good(&self) {
+        self.depart(&Take::default(), LAST, None, None);
+    }
+
+    /// For the stint that follows `past`.
+    pub(super) fn next(&self, past: &Take) -> Result<(Posted, Terms), Error> {
+        let ((stint, first_attempt), mut work) = (history::next(past, &self.policy), self.work.clone());
+        if let Posted::Task { spec, .. } = &mut work
+            && let Program::Task(call) = &mut spec.program
+        {
+            // Its key stands for a job that had all its nodes throughout.
+            call.cache
+                .take_if(|_| past.attempts.iter().any(|attempt| attempt.nodes != self.policy.max_nodes));
+        }
+        Ok((
+            work,
+            Terms { run: self.run.id.clone(), secret: oarlock_os::new_secret()?, stint, first_attempt },
+        ))
+    }
+
+    pub(super) async fn close(&self) {
+        self.journal.close().await.ok();
+        if self.is_whole_run {
+            let run = self.run.clone();
+            off_loop(move || run.summarise()).await.ok();
+        }
     }
 }

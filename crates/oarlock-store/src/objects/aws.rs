@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::{SignedDuration, Timestamp};
-use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
+use object_store::{ClientConfigKey, CredentialProvider};
 use serde::Deserialize;
 
 /// With any of these set, `object_store` knows where credentials come from.
@@ -96,10 +96,22 @@ pub(crate) fn endpoint() -> io::Result<Option<String>> {
     Ok(Profile::read()?.endpoint())
 }
 
+/// The endpoint and the region that this process would use. Neither is a secret.
+pub fn s3_whereabouts() -> io::Result<[Option<String>; 2]> {
+    let profile = Profile::read()?;
+    let region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION"));
+    Ok([profile.endpoint(), region.or(profile.get("region"))])
+}
+
 pub(super) fn builder() -> io::Result<AmazonS3Builder> {
     let (profile, mut builder) = (Profile::read()?, AmazonS3Builder::from_env());
     if let Some(endpoint) = profile.endpoint() {
-        builder = builder.with_allow_http(endpoint.starts_with("http://")).with_endpoint(endpoint);
+        let is_plain = endpoint.starts_with("http://");
+        // A small image has no certificates, and the client would not start without.
+        if is_plain && variable("AWS_ACCESS_KEY_ID").is_some() {
+            builder = builder.with_config(Key::Client(ClientConfigKey::NoSystemCertificates), "true");
+        }
+        builder = builder.with_allow_http(is_plain).with_endpoint(endpoint);
     }
     if let Some(region) = profile.get("region").filter(|_| builder.get_config_value(&Key::Region).is_none()) {
         builder = builder.with_region(region);

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use jiff::Timestamp;
 
 pub(crate) use self::aws::endpoint;
+pub use self::aws::s3_whereabouts;
 pub(crate) use self::directory::{Directory, absent_is_none};
 pub(crate) use self::growing::{Appender, Growing};
 pub(crate) use self::s3::Bucket;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
+use oarlock_types::innermost;
 use object_store::aws::{AmazonS3, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{
@@ -93,7 +94,10 @@ impl Bucket {
         } else {
             builder.with_config(timeout, "5m")
         };
-        Ok(Self { client: builder.build()?, name: name.into(), prefix: prefix.into(), progress })
+        let client = builder
+            .build()
+            .map_err(|error| io::Error::other(format!("cannot use S3: {}", innermost(&error))))?;
+        Ok(Self { client, name: name.into(), prefix: prefix.into(), progress })
     }
 
     pub(crate) fn below(&self, name: &str) -> Self {
@@ -111,24 +115,26 @@ impl Bucket {
 
     /// The server's own words, or the innermost cause, in place of the whole chain.
     fn explain(&self, error: &object_store::Error) -> io::Error {
-        let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-        let (whole, innermost) =
-            (error.to_string(), causes.last().map(ToString::to_string).unwrap_or_default());
+        let (whole, innermost) = (error.to_string(), innermost(error));
         let tagged = |tag| Some(whole.split_once(&format!("<{tag}>"))?.1.split_once('<')?.0);
         let kind = match error {
             object_store::Error::NotFound { .. } if tagged("Code") != Some("NoSuchBucket") => {
                 ErrorKind::NotFound
             }
             object_store::Error::AlreadyExists { .. } => ErrorKind::AlreadyExists,
+            // Where the client looks for credentials when it has been given none.
+            _ if whole.contains("/latest/api/token") => ErrorKind::PermissionDenied,
             _ => ErrorKind::Other,
         };
         let url =
             whole.split_once("Error performing").and_then(|(_, request)| request.split_whitespace().nth(1));
         let server =
             url.and_then(|url| url.split('/').nth(2)).map(|host| format!(" at {host}")).unwrap_or_default();
+        let lacks =
+            if kind == ErrorKind::PermissionDenied { " has no credentials, and found none" } else { "" };
         io::Error::new(
             kind,
-            format!("s3://{}{server}: {}", self.name, tagged("Message").unwrap_or(&innermost)),
+            format!("s3://{}{lacks}{server}: {}", self.name, tagged("Message").unwrap_or(&innermost)),
         )
     }
 

@@ -63,6 +63,8 @@ pub struct RunView {
     /// The job in which that function runs, or will.
     #[serde(skip)]
     pub queued_driver: Option<Queued>,
+    #[serde(skip)]
+    pub(crate) has_pods: bool,
     /// These two are filled in by `describe`.
     pub inputs: Option<serde_json::Value>,
     pub result: Option<serde_json::Value>,
@@ -98,6 +100,8 @@ pub struct JobView {
     pub miss: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slurm_job: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes_job: Option<String>,
     /// Why the scheduler does not run it now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting: Option<String>,
@@ -208,6 +212,10 @@ impl RunView {
 }
 
 impl JobView {
+    pub fn queued(&self) -> Option<&Queued> {
+        self.takes.iter().rev().find_map(|take| take.queued.as_ref())
+    }
+
     pub fn report(&self, resumable: bool) -> Option<String> {
         let take = self.takes.last()?;
         let Some(Outcome::Failed { attempt, failure }) = &take.outcome else {

@@ -178,7 +178,7 @@ impl RunReader {
         for job in open.filter_map(|take| take.queued.as_ref()).chain(&driver) {
             if let Some((since, standing)) = self.standings.get_mut(job).filter(|(_, last)| is_in_queue(last))
             {
-                *standing = scheduler.standing(job, *since);
+                *standing = scheduler.standing(&self.run, job, *since);
                 found |= !is_in_queue(standing);
             }
         }
@@ -251,7 +251,7 @@ impl RunReader {
         let waiting =
             if let Some((_, Standing::Waiting(reason))) = awaited { Some(reason.clone()) } else { None };
         let is_elsewhere =
-            |(job, _): (&Queued, _)| std::env::var(variables::OWN_JOB).ok().as_ref() != Some(&job.id);
+            |(job, _): (&Queued, _)| std::env::var(variables::OWN_JOB).ok().as_deref() != Some(job.id());
         let is_driven = awaited.is_some_and(is_elsewhere)
             || latest.is_some_and(|generation| {
                 let caller = generation.beginning.caller.as_ref().and_then(oarlock_os::is_alive);
@@ -292,7 +292,7 @@ impl RunReader {
                 Status::Failed
             }
             (_, Some(job))
-                if beginning.is_job && job.slurm_job.is_some() && job.status == Status::Cancelled =>
+                if beginning.is_job && job.queued().is_some() && job.status == Status::Cancelled =>
             {
                 error = job.report(true);
                 Status::Cancelled
@@ -335,6 +335,7 @@ impl RunReader {
             generation: number,
             waiting,
             queued_driver: awaited.map(|(job, _)| job.clone()),
+            has_pods: self.standings.keys().any(|place| matches!(place, Queued::Kubernetes(_))),
             inputs: None,
             result: None,
             error,

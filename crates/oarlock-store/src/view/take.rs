@@ -207,6 +207,7 @@ impl JobView {
         let is_running = takes.iter().any(|take| take.status() == Status::Running);
         let named = takes.iter().rfind(|take| take.called.is_some())?;
         let mut attempts: Vec<_> = takes.iter().flat_map(|take| take.attempts.clone()).collect();
+        let place = takes.iter().rev().find_map(|take| take.queued.as_ref());
         let mut checkpoints = Vec::new();
         takes
             .iter()
@@ -223,7 +224,10 @@ impl JobView {
             cached: made.reused_from.is_some(),
             cached_from: made.reused_from.clone(),
             miss: made.miss.clone(),
-            slurm_job: takes.iter().rev().find_map(|take| Some(take.queued.as_ref()?.id.clone())),
+            slurm_job: place.filter(|place| matches!(place, Queued::Slurm(_))).map(|place| place.id().into()),
+            kubernetes_job: place
+                .filter(|place| matches!(place, Queued::Kubernetes(_)))
+                .map(|place| place.id().into()),
             waiting: takes.iter().find_map(|take| take.waiting.clone()),
             remark: last.remark.clone(),
             failure: match &last.outcome {

@@ -48,13 +48,16 @@ impl Life {
                 beginning,
                 is_whole_run: !matches!(run.kind, Kind::Workflow | Kind::Borrowed),
             })),
+            files: task.files.clone(),
             is_preview: run.is_dry(),
+            export: run.export,
         };
         let Some(handed) = cluster.hand_over(errand, inbox).await? else {
             return Ok(self.end(Outcome::CANCELLED));
         };
         match &handed.seat {
             Seat::Preview(script) => {
+                run.record_export().await;
                 run.plan(json!({"task": task.name, "cached": false, "size": fitted.size, "miss": reasons, "script": script}));
                 return Ok(self.blank());
             }
@@ -70,12 +73,8 @@ impl Life {
                 (job.status == Status::Running).then(|| self.tell("started"));
             }
         };
-        let followed =
-            cluster.follow(handed, (&run.watcher, &self.job.id, run.generation), inbox, observe).await?;
-        if !followed.take.is_recorded {
-            followed.remark.iter().for_each(|remark| self.record(Event::Ousted { remark: remark.clone() }));
-            self.record(Event::Ended { outcome: followed.outcome.clone() });
-        }
+        let (job, record) = ((&run.watcher, &*self.job.id, run.generation), |event| self.record(event));
+        let followed = cluster.follow(handed, job, inbox, observe, record).await?;
         if matches!(followed.outcome, Outcome::Succeeded { .. }) {
             self.tell("succeeded");
         }

@@ -60,7 +60,8 @@ impl Life {
         if !reasons.is_empty() {
             self.record(Event::Missed { reasons: reasons.clone() });
         }
-        if self.driver.store.is_remote() {
+        let is_only_shown = self.run.is_dry() && self.driver.address.in_pods && self.run.export.is_none();
+        if self.driver.store.is_remote() && !is_only_shown {
             let (store, owner, inputs) =
                 (self.driver.store.clone(), Owner(self.job.id.clone()), call.inputs.clone());
             off_loop(move || store.publish(&owner, &inputs)).await?;

@@ -17,7 +17,10 @@ use crate::supervisor::Interrupt;
 
 impl Driver {
     pub(in crate::session) async fn begin(self: &Rc<Self>, begin: Begin) -> Result<u32, Error> {
-        let Begin { run, name, experiment, origin, inputs, kind, resume, dry_run } = begin;
+        let Begin { run, name, experiment, origin, inputs, kind, resume, dry_run, export } = begin;
+        if export.is_some() && !self.address.in_pods {
+            return Err(Error::Refused("an export needs a profile whose backend is kubernetes".into()));
+        }
         let (run, generation) = match resume {
             true => self.take_over(&run).await?,
             false => (self.store.run(RunId { created: jiff::Timestamp::now(), id: run }), 0),
@@ -29,6 +32,7 @@ impl Driver {
         let is_resumable = self.is_recording && origin.name.is_some();
         let state = Rc::new(RunState {
             is_resumable,
+            export,
             origin: Some(origin.clone()),
             name: name.clone(),
             ..RunState::new(run, generation, kind, dry_run)

@@ -153,6 +153,7 @@ impl Driver {
     async fn file_away(&self, state: &RunState) {
         let closing = state.journal.as_ref().map(Journal::close);
         self.agents.end_run(state.id()).await;
+        self.kubernetes().inspect(|submitter| submitter.forget(state.id()));
         if let Some(Ok(Err(error))) = futures_util::future::OptionFuture::from(closing).await {
             self.live.say(format!("the run's record is incomplete: {error}"));
         }

@@ -3,10 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use oarlock_backends::slurm::Needs;
+use oarlock_backends::Needs;
 use oarlock_os::off_loop;
 use oarlock_store::Status;
-use oarlock_types::Event;
+use oarlock_types::{Event, Image};
 use tokio::time::Instant;
 
 use super::RunState;
@@ -15,6 +15,10 @@ use crate::cluster::{Cargo, Errand, SOURCES, Seat, keep_sources};
 use crate::session::Driver;
 use crate::session::protocol::Ending;
 use crate::session::requests::refuse;
+
+/// A driver mostly waits, so a small share of a pod's machine will do.
+const DRIVER_CPUS: f64 = 0.25;
+const DRIVER_RETRIES: u32 = 3;
 
 impl Driver {
     pub(in crate::session) async fn settle(&self) {
@@ -53,7 +57,12 @@ impl Driver {
         self.leave(&run, true).await;
     }
 
-    pub(in crate::session) async fn defer(&self, id: &str) -> Result<(), Error> {
+    pub(in crate::session) async fn defer(
+        &self,
+        id: &str,
+        image: Option<Image>,
+        images: Vec<Image>,
+    ) -> Result<(), Error> {
         let Some(((run, origin), cluster)) =
             self.run(id).and_then(|run| Some((run.clone(), run.origin.clone()?))).zip(self.cluster.as_ref())
         else {
@@ -61,17 +70,21 @@ impl Driver {
         };
         let (stored, generation) = (run.watcher.run.clone(), run.generation);
         let (directory, file) = (origin.directory.clone(), stored.batch_directory(generation).join(SOURCES));
+        let files = vec![file.clone()];
         off_loop(move || keep_sources(origin.file.as_deref(), &origin.directory, &file)).await?;
         run.calls_stored(u64::MAX).await;
-        let grace = Duration::from_secs(15);
-        let needs = Needs {
-            name: run.name.clone(),
-            min_nodes: 1,
-            max_nodes: 1,
-            ranks_per_node: 1,
-            grace,
-            ..Needs::default()
-        };
+        let mut needs = Needs::plain(&run.name, 1, 1, Duration::from_secs(15));
+        if let Some(submitter) = cluster.kubernetes() {
+            let cannot = |error| Error::Refused(format!("{} cannot run: {error}", run.name));
+            // Its pod may have no way to a registry, and nothing to build with.
+            for image in images {
+                submitter.image(id, Some(image), true, true).await.map_err(cannot)?;
+            }
+            let own = submitter.image(id, None, true, true).await;
+            needs.image = if own.is_ok() { own } else { submitter.image(id, image, true, true).await }
+                .map_err(cannot)?;
+            (needs.groups[0].resources.cpu, needs.retries) = (Some(DRIVER_CPUS), DRIVER_RETRIES);
+        }
         let errand = Errand {
             run: stored,
             generation,
@@ -79,7 +92,9 @@ impl Driver {
             needs,
             directory,
             cargo: Cargo::Drive,
+            files,
             is_preview: false,
+            export: None,
         };
         let handed = cluster.hand_over(errand, &mut tokio::sync::mpsc::unbounded_channel().1).await?;
         if let Some(Seat::Queue(place)) = handed.map(|handed| handed.seat) {

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use oarlock_store::{Journal, Run, Status};
-use oarlock_types::{Conclusion, Event, Origin, Signal};
+use oarlock_types::{Beginning, Conclusion, Event, Operator, Origin, Signal};
 use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -38,6 +38,7 @@ pub(super) struct RunState {
     pub(super) resumed: Option<Instant>,
     pub(super) is_resumable: bool,
     pub(super) origin: Option<Origin>,
+    pub(super) export: Option<Operator>,
     pub(super) jobs: RefCell<HashMap<String, Rc<JobState>>>,
     pub(super) table: RefCell<Table>,
     /// Set once the whole run is being stopped.
@@ -67,6 +68,7 @@ impl RunState {
             resumed: (generation > 0).then(Instant::now),
             is_resumable: false,
             origin: None,
+            export: None,
             jobs: RefCell::default(),
             table: RefCell::default(),
             stopping: Cell::new(None),
@@ -102,6 +104,16 @@ impl RunState {
         if let Some(journal) = &self.journal {
             journal.record(job, event);
         }
+    }
+
+    /// An export is a run of its own, so that `gc` spares what it needs until it is removed.
+    pub(super) async fn record_export(&self) {
+        let Some(operator) = self.export else { return };
+        let (journal, name) =
+            (Journal::open(&self.watcher.run, 0), format!("{} as a {operator:?}", self.name));
+        journal.record(None, Event::Began(Box::new(Beginning { name, ..Beginning::default() })));
+        journal.record(None, Event::Finished(Conclusion::Succeeded { result: None }));
+        journal.close().await.ok();
     }
 
     pub(super) fn plan(&self, job: serde_json::Value) {

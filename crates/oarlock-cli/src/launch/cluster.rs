@@ -1,4 +1,4 @@
-//! `oarlock launch` and Slurm: as a task of the user's `srun`, as the submitter, and on the nodes.
+//! `oarlock launch` and clusters: as a task of the user's `srun`, as the submitter, and on the nodes.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -8,7 +8,7 @@ use clap::Parser;
 use oarlock_backends::slurm::Step;
 use oarlock_driver::Job;
 use oarlock_driver::cluster::{self, Launch, Venue};
-use oarlock_driver::steward::Duty;
+use oarlock_driver::steward::slurm::Duty;
 use oarlock_store::Store;
 use oarlock_types::{Installation, Location, counted, variables};
 
@@ -83,26 +83,21 @@ pub(super) fn submit(
     installation: Installation,
 ) -> Result<Ending, Error> {
     let mut words = for_nodes(&args, line);
-    let (mut args, profile) = (args.unwired(), &venue.profile);
-    if let Some(grace) = profile.grace.filter(|_| args.shutdown_timeout.is_none()) {
+    let mut args = args.unwired();
+    if let Some(grace) = venue.grace().filter(|_| args.shutdown_timeout.is_none()) {
         args.shutdown_timeout = Some(grace);
         words.insert(0, format!("--shutdown-timeout={}", grace.as_secs_f64()).into());
     }
     let held = venue
-        .allocation
-        .as_ref()
+        .allocation()
         .filter(|_| !args.standalone)
         .map(|allocation| (allocation.nodes, allocation.nodes));
     args.nnodes = args.nnodes.or(held);
     // Each node counts its own. This number only sets how many CPUs are asked for.
     if !matches!(args.nproc_per_node, Procs::Count(_)) {
-        args.nproc_per_node = Procs::Count(profile.gpus.unwrap_or(1).max(1));
+        args.nproc_per_node = Procs::Count(venue.gpus().unwrap_or(1).max(1));
     }
-    let has_own_programs = !profile.setup.is_empty()
-        || profile.venv.is_some()
-        || profile.python.is_some()
-        || !profile.container.is_empty();
-    let is_unseen = (has_own_programs && (args.module || args.no_python)).then(PathBuf::new);
+    let is_unseen = (venue.has_own_programs() && (args.module || args.no_python)).then(PathBuf::new);
     let launch = Launch {
         spec: job(&args, is_unseen, &installation)?.spec,
         venue,
@@ -111,9 +106,7 @@ pub(super) fn submit(
         installation,
     };
     if args.dry_run {
-        return Ok(std::io::stdout()
-            .write_all(cluster::preview(&launch)?.as_bytes())
-            .map(|()| Ending::Success)?);
+        return Ok(std::io::stdout().write_all(launch.preview()?.as_bytes()).map(|()| Ending::Success)?);
     }
     Ok(cluster::launch(launch, args.detach)?.map_or(Ending::Success, conclude))
 }
@@ -140,11 +133,15 @@ pub(crate) fn of_node(
     installation: &Installation,
 ) -> Result<Job, Error> {
     let mut args = parse(words)?;
-    // Where Slurm does not bind tasks to CPUs, a process sees all of its machine's.
+    // Where a cluster does not bind tasks to CPUs, a process sees all of its machine's.
     let has_gpus = || super::ranks_per_node(Procs::Gpu).is_ok() || oarlock_os::gpus::has_uncounted();
     let counts_cpus = matches!(args.nproc_per_node, Procs::Cpu)
         || (matches!(args.nproc_per_node, Procs::Auto) && !has_gpus());
-    if let Some(cpus) = Step::here().and_then(|step| step.cpus).filter(|_| counts_cpus) {
+    if let Some(cpus) = Step::here()
+        .and_then(|step| step.cpus)
+        .or_else(|| variable(variables::POD_CPUS)?.parse().ok())
+        .filter(|_| counts_cpus)
+    {
         args.nproc_per_node = Procs::Count(cpus);
     }
     job(&args, sources, installation)

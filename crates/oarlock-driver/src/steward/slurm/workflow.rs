@@ -1,40 +1,17 @@
-//! The Slurm job in which a detached workflow's function runs. Each of its starts is a resume.
+//! The Slurm job in which a detached workflow's function runs.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use oarlock_backends::slurm::Fate;
 use oarlock_os::off_loop;
-use oarlock_store::{Journal, Run, RunView, Store};
-use oarlock_types::{Conclusion, Event, Location, RunId, Signal, variables};
+use oarlock_store::{RunView, Store};
+use oarlock_types::{Conclusion, Event, Location, RunId, Signal};
 
-use super::{SIGNALS, is_cancelled, own_job, requeue};
+use super::{SIGNALS, own_job, requeue};
 use crate::Error;
 use crate::cluster::SOURCES;
-
-const LOOK_EVERY: Duration = Duration::from_millis(250);
-
-async fn view(run: &Run) -> Result<RunView, Error> {
-    let run = run.clone();
-    Ok(off_loop(move || run.view()).await?)
-}
-
-/// Until the latest generation's driver has had its last word.
-async fn settled(run: &Run, patience: Duration) {
-    let wait = async {
-        while view(run).await.is_ok_and(|view| !view.is_settled) {
-            tokio::time::sleep(LOOK_EVERY).await;
-        }
-    };
-    tokio::time::timeout(patience, wait).await.ok();
-}
-
-async fn record(run: &Run, generation: u32, event: Event) {
-    let journal = Journal::open(run, generation);
-    journal.record(None, event);
-    journal.close().await.ok();
-}
+use crate::steward::resuming::{self, record, settled, view};
 
 /// Returns whether the job has done its part.
 pub fn drive(location: Location, run: RunId, python: &Path) -> Result<bool, Error> {
@@ -42,18 +19,11 @@ pub fn drive(location: Location, run: RunId, python: &Path) -> Result<bool, Erro
         let (mut signals, own) = (oarlock_os::signals(&SIGNALS)?, own_job()?);
         let run = Store::attach(location)?.run(run);
         let before = view(&run).await?;
-        if own.restarts > 0 && before.queued_driver.is_none()
-            || is_cancelled(&run, before.generation, "").await
-        {
+        if !resuming::is_due(&run, &before, own.restarts > 0).await {
             return Ok(true);
-        } else if own.restarts > 0 {
-            record(&run, before.generation, Event::Entrusted).await;
         }
         let sources = own.place.errors.with_file_name(SOURCES);
-        let mut command = Command::new(python);
-        command.args(["-P", "-m", "oarlock", "resume", &run.id.id]).stdin(Stdio::null());
-        let mut child =
-            command.env(variables::OWN_JOB, &own.place.id).env(variables::SOURCES, sources).spawn()?;
+        let mut child = resuming::command(python, &run, &own.place.id, &sources).spawn()?;
         let pid = child.id() as i32;
         let signal = tokio::select! {
             status = off_loop(move || child.wait()) => return Ok(status?.success()),

@@ -1,16 +1,20 @@
 //! Gathers jobs that are alike into arrays, and keeps the number in the queue within bounds.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use oarlock_os::off_loop;
 use oarlock_types::counted;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
+use super::SlurmVenue;
 use super::batch::{self, Batch};
-use super::{Cluster, Errand, Seat};
 use crate::Error;
+use crate::cluster::{Errand, Escort, Handed, Seat};
+use crate::display::Live;
 use crate::supervisor::Interrupt;
 
 /// Slurm's default `MaxArraySize` allows this many too.
@@ -29,21 +33,30 @@ enum Stage {
     Dropped,
 }
 
-pub(super) struct Waiting {
+struct Waiting {
     errand: Errand,
     stage: Rc<Cell<Stage>>,
     reply: oneshot::Sender<Result<Handed, String>>,
 }
 
-pub(crate) struct Handed {
-    pub(crate) seat: Seat,
-    pub(super) batch: Rc<Batch>,
-    /// It came while `sbatch` was running.
-    pub(super) interrupt: Option<Interrupt>,
+pub(crate) struct Dispatcher {
+    venue: SlurmVenue,
+    python: PathBuf,
+    pub(super) live: Rc<Live>,
+    waiting: RefCell<VecDeque<Waiting>>,
+    /// How many of our jobs are in the queue.
+    queued: Cell<usize>,
+    is_dispatching: Cell<bool>,
+    /// A job has left the queue, or dispatching has ended.
+    change: Notify,
 }
 
-impl Cluster {
-    /// `None` if it was interrupted in time.
+impl Dispatcher {
+    pub(crate) fn new(venue: SlurmVenue, python: PathBuf, live: Rc<Live>) -> Rc<Self> {
+        let (waiting, queued, is_dispatching, change) = Default::default();
+        Rc::new(Self { venue, python, live, waiting, queued, is_dispatching, change })
+    }
+
     pub(crate) async fn hand_over(
         self: &Rc<Self>,
         errand: Errand,
@@ -73,7 +86,6 @@ impl Cluster {
         }
     }
 
-    /// Drops what has not been submitted, and returns once no `sbatch` is running.
     pub(crate) async fn fall_still(&self) {
         while self.is_dispatching.get() {
             self.waiting.take();
@@ -82,14 +94,14 @@ impl Cluster {
         }
     }
 
-    pub(super) fn left_queue(&self) {
-        self.queued.update(|count| count - 1);
+    pub(super) fn job_ended(&self) {
+        self.queued.update(|count| count - usize::from(self.venue.allocation.is_none()));
         self.change.notify_waiters();
     }
 
     async fn dispatch(self: Rc<Self>) {
         let mut most = self.venue.profile.max_jobs.unwrap_or(MOST_JOBS).max(1) as usize;
-        let mut largest_array = if self.venue.queues() { MOST_JOBS as usize } else { 1 };
+        let mut largest_array = if self.venue.allocation.is_none() { MOST_JOBS as usize } else { 1 };
         let count = || self.waiting.borrow().len();
         while count() > 0 {
             let mut before = 0;
@@ -109,10 +121,12 @@ impl Cluster {
             match seats.map_err(|error| error.to_string()) {
                 Ok(seats) => {
                     self.announce(first, &seats);
-                    let batch = Batch::new(first.script_file(), seats.len(), self.live.clone());
+                    let (batch, told) =
+                        (Batch::new(first.script_file(), seats.len(), self.clone()), Rc::default());
                     for (seat, (_, reply)) in seats.into_iter().zip(waiters) {
                         self.queued.update(|count| count + usize::from(matches!(seat, Seat::Queue(_))));
-                        reply.send(Ok(Handed { seat, batch: batch.clone(), interrupt: None })).ok();
+                        let (escort, told) = (Escort::Batch(batch.clone()), Rc::clone(&told));
+                        reply.send(Ok(Handed { seat, escort, told, interrupt: None })).ok();
                     }
                 }
                 // This cluster's arrays are smaller, or it lets a user queue fewer jobs.
@@ -160,9 +174,9 @@ impl Cluster {
     fn announce(&self, first: &Errand, seats: &[Seat]) {
         let name = &first.needs.name;
         match seats {
-            [Seat::Queue(only)] => self.live.say(format!("{name} is Slurm job {}", only.id)),
+            [Seat::Queue(only)] => self.live.say(format!("{name} is {only}")),
             [Seat::Queue(element), ..] => {
-                let (jobs, array) = (counted(seats.len() as u64, "job"), element.id.trim_end_matches("_0"));
+                let (jobs, array) = (counted(seats.len() as u64, "job"), element.id().trim_end_matches("_0"));
                 self.live.say(format!("{jobs} of {name} are Slurm's array {array}"));
             }
             _ => {}

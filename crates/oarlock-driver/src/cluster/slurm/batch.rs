@@ -1,6 +1,6 @@
 //! One script, with one job or an array of them: its files, its start, and the showing of its output.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::process::CommandExt;
@@ -11,48 +11,22 @@ use std::time::Duration;
 
 use fs_err::File;
 use fs_err::os::unix::fs::OpenOptionsExt;
-use oarlock_backends::slurm::{self, BOARD, Needs, Submission, Work};
+use oarlock_backends::slurm::{self, BOARD, Submission, Work};
 use oarlock_os::off_loop;
-use oarlock_store::Run;
-use oarlock_types::{ChunkKind, Queued, Stream, split_job_id, variables};
+use oarlock_types::{ChunkKind, Queued, SlurmJob, Stream, split_job_id, variables};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::{Site, Venue};
+use super::{Dispatcher, Site, SlurmVenue};
 use crate::Error;
+use crate::cluster::follow::pause;
+use crate::cluster::{Cargo, Errand, Seat};
 use crate::display::Live;
-use crate::steward::Commission;
 
 const EXTENSIONS: [&str; 2] = ["out", "err"];
 /// What an allocation or a step has set for `srun` to read, and that would contradict our options.
 const OF_OTHER_STEPS: [&str; 4] = ["SLURM_CPU_BIND", "SLURM_GPUS", "SLURM_TRES_", "SLURM_NTASKS_PER_GPU"];
 const MOST_AT_ONCE: u64 = 1 << 20;
-
-/// A job on its way to the cluster.
-pub(crate) struct Errand {
-    pub(crate) run: Run,
-    pub(crate) generation: u32,
-    pub(crate) job: String,
-    pub(crate) needs: Needs,
-    pub(crate) directory: PathBuf,
-    pub(crate) cargo: Cargo,
-    /// Its files are written, and nothing is started.
-    pub(crate) is_preview: bool,
-}
-
-pub(crate) enum Cargo {
-    Task(Box<Commission>),
-    Launch(Vec<OsString>),
-    Drive,
-}
-
-pub(crate) enum Seat {
-    Queue(Queued),
-    /// A steward in the user's allocation.
-    Child(std::process::Child),
-    /// The script, for the first of its jobs.
-    Preview(Option<String>),
-}
 
 impl Errand {
     /// They can be elements of one array.
@@ -73,7 +47,7 @@ pub(crate) fn private(path: &Path) -> io::Result<File> {
 }
 
 /// Blocks. Returns a seat for each errand.
-pub(super) fn start(venue: &Venue, python: &Path, errands: &[Errand]) -> Result<Vec<Seat>, Error> {
+pub(super) fn start(venue: &SlurmVenue, python: &Path, errands: &[Errand]) -> Result<Vec<Seat>, Error> {
     let [first, ..] = errands else { return Ok(Vec::new()) };
     let (file, tasks) = (first.script_file(), first.script_file().with_extension("json"));
     fs_err::create_dir_all(first.run.batch_directory(first.generation))?;
@@ -88,7 +62,7 @@ pub(super) fn start(venue: &Venue, python: &Path, errands: &[Errand]) -> Result<
             }
             lines.flush().map(|()| Work::Tasks(&tasks, errands.len()))?
         }
-        Cargo::Launch(args) => Work::Launch(args),
+        Cargo::Launch(args, _) => Work::Launch(args),
         Cargo::Drive => Work::Drive,
     };
     let site = Site { directory: &first.directory, store: &first.run.store.location, python };
@@ -101,7 +75,7 @@ pub(super) fn start(venue: &Venue, python: &Path, errands: &[Errand]) -> Result<
     // Made here, so that NFS has not noted their absence.
     let [output, errors] = EXTENSIONS.map(|extension| private(&file.with_extension(extension)));
     let run = OsString::from(format!("--run={}", first.run.name()));
-    if !venue.queues() {
+    if venue.allocation.is_some() {
         let mut bash = Command::new("bash");
         bash.arg(&file).arg(run).process_group(0).stdin(Stdio::null()).env_remove(variables::DETACHED);
         std::env::vars_os()
@@ -123,24 +97,18 @@ pub(super) fn start(venue: &Venue, python: &Path, errands: &[Errand]) -> Result<
     )?;
     let seat = |index| {
         let id = if errands.len() > 1 { format!("{}_{index}", whole.id) } else { whole.id.clone() };
-        let queued = Queued { id, ..whole.clone() };
+        let queued = SlurmJob { id, ..whole.clone() };
         BOARD.expect(&queued);
-        Seat::Queue(queued)
+        Seat::Queue(Queued::Slurm(queued))
     };
     Ok((0..errands.len()).map(seat).collect())
 }
 
-/// Looks often at first, and so that a result is late by about a hundredth of the wait for it.
-pub(super) fn pause(waited: Duration) -> Duration {
-    (waited / 100).clamp(Duration::from_millis(25), Duration::from_secs(2))
-}
-
-pub(super) struct Batch {
-    pub(super) script: PathBuf,
+pub(crate) struct Batch {
+    pub(crate) script: PathBuf,
+    dispatcher: Rc<Dispatcher>,
     /// Its jobs that have not ended.
     open: Cell<usize>,
-    /// The reason for waiting that the user was last told.
-    pub(super) told: RefCell<String>,
     live: Rc<Live>,
     channel: usize,
     /// How far its two files have been shown, and when that was.
@@ -148,10 +116,10 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub(super) fn new(script: PathBuf, jobs: usize, live: Rc<Live>) -> Rc<Self> {
+    pub(super) fn new(script: PathBuf, jobs: usize, dispatcher: Rc<Dispatcher>) -> Rc<Self> {
+        let live = dispatcher.live.clone();
         let (channel, shown) = (live.new_channel(), Mutex::new(([0; 2], Instant::now())));
-        let batch =
-            Rc::new(Self { script, open: Cell::new(jobs), told: RefCell::default(), live, channel, shown });
+        let batch = Rc::new(Self { script, open: Cell::new(jobs), dispatcher, live, channel, shown });
         let (weak, began) = (Rc::downgrade(&batch), Instant::now());
         tokio::task::spawn_local(async move {
             while let Some(batch) = weak.upgrade() {
@@ -194,8 +162,9 @@ impl Batch {
     }
 
     /// The script and Slurm's messages stay. The store has the ranks' output.
-    pub(super) async fn job_ended(&self) {
+    pub(crate) async fn job_ended(&self) {
         self.show().await;
+        self.dispatcher.job_ended();
         self.open.update(|open| open - 1);
         if self.open.get() == 0 {
             for stream in Stream::BOTH {

@@ -1,0 +1,1 @@
+"""`oarlock compile`: a workflow's graph, and what Kubeflow runs."""
