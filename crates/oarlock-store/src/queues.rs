@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use oarlock_types::{Queued, RunId, Signal, Standing};
 
 use crate::locker::PARCELS;
-use crate::objects::Objects;
+use crate::objects::{Objects, side_by_side};
 use crate::{Run, RunView, Store};
 
 const BATCHES: &str = "batches";
@@ -65,7 +65,13 @@ impl Store {
     pub(crate) fn tidy_batches(&self, runs: &[RunId]) -> io::Result<()> {
         let names = self.blobs.directory.directories(BATCHES)?;
         let queued: HashSet<_> = names.iter().filter_map(|name| name.split('.').next()).collect();
-        for run in runs.iter().filter(|id| queued.contains(&*id.id)).map(|id| self.run(id.clone())) {
+        let runs: Vec<_> = runs.iter().map(|id| self.run(id.clone())).collect();
+        let has_leftovers = |run: &Run| {
+            queued.contains(&*run.id.id)
+                || run.objects().list(&run.key(PARCELS)).is_ok_and(|all| !all.is_empty())
+        };
+        let due = side_by_side(self.objects.width(), &runs, has_leftovers);
+        for (run, _) in runs.iter().zip(due).filter(|(_, is_due)| *is_due) {
             run.view().iter().for_each(|view| run.tidy_batches(view));
         }
         Ok(())
