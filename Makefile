@@ -5,44 +5,57 @@ BIN := $(abspath $(VENV))/bin
 # Without compiled bytecode, importing PyTorch takes twice as long.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates python -type f -not -name '*.pyc')
-in_slurm = bed=$$(mktemp -d); trap 'tests/beds/slurm down $$bed' EXIT; tests/beds/slurm up $$bed && \
-	tests/beds/slurm exec $$bed $(1)
+# The name of a test bed, and the command to run in a new one.
+in_bed = bed=$$(mktemp -d); trap 'tests/beds/$(1) down $$bed' EXIT; tests/beds/$(1) up $$bed && \
+	tests/beds/$(1) exec $$bed $(2)
+ON_ONE_MACHINE := not s3 and not slurm and not kubernetes
+# Rust's checks share the wheel's build of the libraries. These crates' tests gain nothing from optimising them.
+UNOPTIMISED := $(patsubst %,--config profile.release.package.oarlock-%.opt-level=0,agent backends cli driver image python store)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-rust test-s3 test-slurm quick-slurm quick lint format bench bench-slurm install
+.PHONY: demo test test-rust test-s3 test-slurm quick-slurm test-kubernetes beds quick lint format bench bench-slurm \
+	bench-kubernetes install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/survive.py
 
 test: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed test-rust
-	$(BIN)/pytest -n 2 -m 'not s3 and not slurm' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 -m '$(ON_ONE_MACHINE)' $(PYTEST_ARGS)
 
 test-rust: $(VENV)/.tools
-	cargo test --release --workspace --locked --quiet
+	cargo test --release --workspace --tests --locked --quiet $(UNOPTIMISED)
 
 # The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
 test-s3: $(VENV)/.dev install
-	bed=$$(mktemp -d); trap 'tests/beds/s3 down $$bed' EXIT; tests/beds/s3 up $$bed && \
-	tests/beds/s3 exec $$bed $(BIN)/pytest -n 2 --s3 -m 'stores or s3' $(PYTEST_ARGS)
+	$(call in_bed,s3,$(BIN)/pytest -n 2 --s3 -m 'stores or s3' $(PYTEST_ARGS))
 
 # A test may take a whole cluster down, so each file has its own. Needs root and Debian.
 test-slurm: $(VENV)/.horovod $(VENV)/.deepspeed
 quick-slurm: PYTEST_ARGS += -m 'not frameworks'
 test-slurm quick-slurm: $(VENV)/.dev install
-	$(call in_slurm,true)
+	$(call in_bed,slurm,true)
 	$(MAKE) --jobs=2 --output-sync --keep-going $(patsubst tests/%.py,%.slurm,$(wildcard tests/test_slurm*.py)) \
 		PYTEST_ARGS="$(PYTEST_ARGS)"
 
 %.slurm:
-	$(call in_slurm,$(BIN)/pytest --slurm --basetemp=$$bed/tmp tests/$*.py $(PYTEST_ARGS))
+	$(call in_bed,slurm,$(BIN)/pytest --slurm --basetemp=$$bed/tmp tests/$*.py $(PYTEST_ARGS))
+
+# Needs root, Debian, micromamba and cgroup v1.
+test-kubernetes: $(VENV)/.dev install $(VENV)/.models $(VENV)/peers/kfp
+	$(call in_bed,cloud,$(BIN)/pytest -n 3 --kubernetes --basetemp=$$bed/tmp -m kubernetes $(PYTEST_ARGS))
+
+# Installs their servers, which two that start at once cannot both do.
+beds:
+	$(call in_bed,slurm,true)
+	$(call in_bed,cloud,true)
 
 # The tests that import no large library.
 quick: $(VENV)/.dev install
-	$(BIN)/pytest -n 2 -m 'not frameworks and not s3 and not slurm' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not frameworks and $(ON_ONE_MACHINE)' $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --release --workspace --all-targets --locked -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -56,7 +69,11 @@ bench: $(VENV)/.dev install $(VENV)/.horovod $(addprefix $(VENV)/peers/,flytekit
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 bench-slurm: $(VENV)/.dev install
-	$(call in_slurm,$(BIN)/python benchmarks/run.py --only slurm $(BENCH_ARGS))
+	$(call in_bed,slurm,$(BIN)/python benchmarks/run.py --only slurm $(BENCH_ARGS))
+
+bench-kubernetes: $(VENV)/.dev install
+	$(BIN)/python -m pip download --quiet --dest $(VENV)/wheels cloudpickle
+	$(call in_bed,cloud,$(BIN)/python benchmarks/run.py --only kubernetes $(BENCH_ARGS))
 
 install: $(VENV)/.wheel
 
@@ -79,7 +96,12 @@ $(VENV)/.deepspeed: $(VENV)/.dev
 	PATH=$(BIN):$$PATH TORCH_EXTENSIONS_DIR=$(abspath $(VENV))/extensions python -c 'from deepspeed.comm.torch import build_shm_op; build_shm_op()'
 	touch $@
 
-# Each in an environment of its own, so that none is slowed by what the others install.
+# A test bed has no way to Hugging Face.
+$(VENV)/.models: $(VENV)/.dev
+	HF_HOME=$(abspath $(VENV))/models $(BIN)/hf download --quiet timm/resnet18.a1_in1k model.safetensors
+	touch $@
+
+# Each in an environment of its own, so that none is slowed or held back by what the others install.
 $(VENV)/peers/%: | $(VENV)/.tools
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python $* || { rm -r $@; false; }

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from checkpoints import coordinator, kills, saving
 from frameworks import frameworks
 from launching import imports, memory, recovery, start, step_time
+from pods import kubernetes
 from slurm import slurm
 from training import epoch, loading, prepared, table_memory
 from workflows import chain, fan, hand_over, listing
@@ -35,11 +36,15 @@ def main() -> None:
             coordinator,
             frameworks,
             slurm,
+            kubernetes,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=benchmarks, default=[name for name in benchmarks if name != "slurm"]
+        "--only",
+        nargs="+",
+        choices=benchmarks,
+        default=[name for name in benchmarks if name not in ("slurm", "kubernetes")],
     )
     parser.add_argument("--trials", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

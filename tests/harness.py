@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
-PATIENCE = int(os.environ.get("TMP_PATIENCE", 120))
+PATIENCE = 120
 # Inherited values of these would hide faults or change the results.
 CLEARED = ("PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "OARLOCK_", "PET_", "PYTEST_")
 

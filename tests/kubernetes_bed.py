@@ -13,7 +13,9 @@ from harness import BIN, until
 from stores import BucketStore
 
 BASE = "localhost:5000/base"
-ROLE = re.search(r"```yaml\n(.*?)```", (Path(__file__).parents[1] / "docs/kubernetes.md").read_text(), re.S)[1]
+ROLE = re.search(r"```yaml\n(.*?)```", (Path(__file__).parents[1] / "docs/kubernetes.md").read_text(), re.S)[
+    1
+]
 # The base image has only BusyBox, and gets this machine's programs through these.
 PROGRAMS = sorted({"/usr", *(each for each in (sys.base_prefix, sys.prefix) if not each.startswith("/usr"))})
 FROM_SECRET = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
@@ -48,7 +50,9 @@ class Namespace:
 
     def kubectl(self, *words, input=None):
         """As the administrator."""
-        done = subprocess.run(["kubectl", "-n", self.name, *words], input=input, capture_output=True, text=True)
+        done = subprocess.run(
+            ["kubectl", "-n", self.name, *words], input=input, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -64,9 +68,17 @@ class Namespace:
 
     def profile(self, pod=(), container=(), shared=(), variables=(), **settings):
         """Writes the profile `cloud`, and has all commands use it. A setting that is `None` is left out."""
-        paths = {f"host{at}": str(each) for at, each in enumerate([*PROGRAMS, self.project.env["NOTES"], *shared])}
-        variables = {"NOTES": self.project.env["NOTES"], "AWS_EC2_METADATA_DISABLED": "true", **dict(variables)}
-        secrets = [{"name": name, "valueFrom": {"secretKeyRef": {"name": "s3", "key": name}}} for name in FROM_SECRET]
+        paths = {
+            f"host{at}": str(each) for at, each in enumerate([*PROGRAMS, self.project.env["NOTES"], *shared])
+        }
+        variables = {
+            "NOTES": self.project.env["NOTES"],
+            "AWS_EC2_METADATA_DISABLED": "true",
+            **dict(variables),
+        }
+        secrets = [
+            {"name": name, "valueFrom": {"secretKeyRef": {"name": "s3", "key": name}}} for name in FROM_SECRET
+        ]
         volumes = [{"name": name, "hostPath": {"path": path}} for name, path in paths.items()]
         settings = {
             "backend": "kubernetes",
@@ -99,7 +111,9 @@ class Namespace:
 
     def processes(self, host, suits=lambda _: True):
         found = self.project.processes(lambda env: env.get("HOSTNAME") == host)
-        return sorted((each for each in found if suits(each)), key=lambda each: (each.create_time(), each.pid))
+        return sorted(
+            (each for each in found if suits(each)), key=lambda each: (each.create_time(), each.pid)
+        )
 
     def kill(self, host):
         """As when the kernel kills a whole container."""

@@ -80,6 +80,12 @@ def test_a_graph_follows_unpacking_fields_and_items(project):
         "if [word][0].a is not None: say()",
         "if say() is None: say()",
         "if isinstance(word, str): say()",
+        "if all(each is None for each in [word]): say()",
+        "if hasattr(word, 'a'): say()",
+        "if type(word) is dict: say()",
+        "if {'a': word}.get('a') is None: say()",
+        "match word:\n        case None: say()",
+        "with __import__('contextlib').suppress(ol.TaskFailed): say()",
         "say(''.join([word]))",
         "say({'a': 1}[word])",
         "if say.submit().wait() == 'failed': say()",
@@ -170,7 +176,13 @@ def as_its_operator_would(resource):
     spec = resource["spec"]
 
     def of_torch(rank):
-        variables = {"NNODES": 2, "NODE_RANK": rank, "NPROC_PER_NODE": 1, "MASTER_ADDR": "master-0", "MASTER_PORT": 23456}
+        variables = {
+            "NNODES": 2,
+            "NODE_RANK": rank,
+            "NPROC_PER_NODE": 1,
+            "MASTER_ADDR": "master-0",
+            "MASTER_PORT": 23456,
+        }
         return {f"PET_{name}": value for name, value in variables.items()}
 
     if resource["kind"] == "TrainJob":
@@ -179,9 +191,16 @@ def as_its_operator_would(resource):
         pod["containers"][0] |= {key: trainer[key] for key in ("image", "command", "args", "env")}
         return [("node", pod, of_torch(rank)) for rank in range(trainer["numNodes"])]
     replicas = spec.get("pytorchReplicaSpecs") or spec["tfReplicaSpecs"]
-    pods = [(role.lower(), each["template"]["spec"]) for role, each in replicas.items() for _ in range(each["replicas"])]
+    pods = [
+        (role.lower(), each["template"]["spec"])
+        for role, each in replicas.items()
+        for _ in range(each["replicas"])
+    ]
     if resource["kind"] == "PyTorchJob":
-        return [("pytorch", pod, of_torch(rank) | {"RANK": rank, "WORLD_SIZE": 2}) for rank, (_, pod) in enumerate(pods)]
+        return [
+            ("pytorch", pod, of_torch(rank) | {"RANK": rank, "WORLD_SIZE": 2})
+            for rank, (_, pod) in enumerate(pods)
+        ]
     hosts = {role: [f"{role}-0:2222"] for role, _ in pods}
     return [
         ("tensorflow", pod, {"TF_CONFIG": json.dumps({"cluster": hosts, "task": {"type": role, "index": 0}})})
@@ -207,7 +226,9 @@ def test_the_api_server_takes_an_operator_s_resource_and_its_pods_train(project,
         for rank, (container, pod, variables) in reversed(list(enumerate(as_its_operator_would(resource)))):
             pod = json.loads(json.dumps(pod)) | {"restartPolicy": "Never"}
             assert pod["containers"][0]["name"] == container
-            pod["containers"][0]["env"] += [{"name": name, "value": str(value)} for name, value in variables.items()]
+            pod["containers"][0]["env"] += [
+                {"name": name, "value": str(value)} for name, value in variables.items()
+            ]
             cluster.apply(cluster.object("Pod", f"run{run}-{rank}", spec=pod))
 
         def phases():

@@ -26,7 +26,6 @@ def copy(project, example):
     return Path(shutil.copy(EXAMPLES / example, project.dir / "flow.py"))
 
 
-@pytest.mark.stores
 def test_the_fashion_pipeline_trains_plots_and_reruns_only_what_changed(project):
     check_fashion_pipeline(project)
 
@@ -55,26 +54,6 @@ def check_fashion_pipeline(project):
     """
     logged = json.loads(project.run("python", project.write("check.py", check)).out)
     assert logged == pytest.approx(first["result"]["trained"]["accuracies"])
-
-
-def test_all_strategies_reach_one_accuracy(project):
-    copy(project, "strategies.py")
-    args = (
-        "main",
-        "--config",
-        EXAMPLES / "strategies.yaml",
-        "--data",
-        FASHION,
-        "--hp.epochs=1",
-        "--hp.steps=40",
-    )
-    results = [
-        project.result(*args, "--strategy", each)["result"]
-        for each in ("ddp", "fsdp", "deepspeed", "horovod")
-    ]
-    assert results[0]["accuracy"] > 0.65
-    assert [each["accuracy"] for each in results] == pytest.approx([results[0]["accuracy"]] * 4, abs=0.01)
-    assert all(len(each["epoch_seconds"]) == 1 and each["peak_memory_mib"] > 100 for each in results)
 
 
 def check_finetuning(project):

@@ -54,7 +54,12 @@ def registry(project, cluster):
     name = f"localhost:5000/{uuid.uuid4().hex}"
     cluster.profile(registry=name, python=None, image=None)
     files = Path(cloudpickle.__file__).parent.glob("*.py")
-    wheel(project, "cloudpickle", cloudpickle.__version__, {f"cloudpickle/{each.name}": each.read_text() for each in files})
+    wheel(
+        project,
+        "cloudpickle",
+        cloudpickle.__version__,
+        {f"cloudpickle/{each.name}": each.read_text() for each in files},
+    )
     for version in "1", "2":
         text = f"WORD = 'version {version}'\ndef main(): print(__import__('os').environ.get('GREETING'))"
         wheel(project, "tiny", version, {"tiny.py": text}, "tiny = tiny:main")
@@ -63,7 +68,10 @@ def registry(project, cluster):
 
 
 def flow(project, base=BASE, **arguments):
-    arguments |= {"base": base, "env": {"GREETING": "hello", "PATH": f"{sys.base_prefix}/bin:/usr/bin:/busybox"}}
+    arguments |= {
+        "base": base,
+        "env": {"GREETING": "hello", "PATH": f"{sys.base_prefix}/bin:/usr/bin:/busybox"},
+    }
     project.flow(FLOW.format(arguments=", ".join(f"{name}={value!r}" for name, value in arguments.items())))
 
 
@@ -80,7 +88,14 @@ def test_an_image_is_built_once_from_its_base_s_layers_and_runs(project, registr
     flow(project)
     first = project.oarlock("run", "--json", "flow.py")
     site = f"/opt/oarlock/lib/python3.{sys.version_info.minor}/site-packages"
-    assert json.loads(first.out)["result"] == ["version 1", "hello\n", True, False, f"{site}/oarlock/__init__.py", True]
+    assert json.loads(first.out)["result"] == [
+        "version 1",
+        "hello\n",
+        True,
+        False,
+        f"{site}/oarlock/__init__.py",
+        True,
+    ]
     assert layers(built(first))[:-2] == layers(BASE)
     again = project.oarlock("run", "--json", "flow.py")
     assert ("building" in again.err, json.loads(again.out)["jobs"][0]["cached"]) == (False, True)
@@ -90,7 +105,11 @@ def test_an_image_is_built_once_from_its_base_s_layers_and_runs(project, registr
     shown = json.loads(changed.out)
     assert (shown["result"][0], shown["jobs"][0]["miss"]) == ("version 2", ["image changed"])
     # Oarlock's layer was made again, in another directory and at another time.
-    assert [a == b for a, b in zip(layers(built(first)), layers(built(changed)), strict=True)] == [True, False, True]
+    assert [a == b for a, b in zip(layers(built(first)), layers(built(changed)), strict=True)] == [
+        True,
+        False,
+        True,
+    ]
 
 
 class Guard(http.server.BaseHTTPRequestHandler):
@@ -100,7 +119,11 @@ class Guard(http.server.BaseHTTPRequestHandler):
 
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, headers, reply = 401, [("WWW-Authenticate", 'Basic realm="test"'), ("Content-Length", "0")], b""
+        status, headers, reply = (
+            401,
+            [("WWW-Authenticate", 'Basic realm="test"'), ("Content-Length", "0")],
+            b"",
+        )
         if self.headers.get("Authorization") == "Basic " + base64.b64encode(b"me:right").decode():
             registry = http.client.HTTPConnection("localhost", 5000)
             registry.request(self.command, self.path, body, dict(self.headers))
@@ -123,8 +146,13 @@ def test_logins_come_from_docker_s_config_and_its_helpers(project, registry):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         host = f"127.0.0.1:{server.server_port}"
         flow(project, registry=registry.replace("localhost:5000", host))
-        project.write("../bin/docker-credential-test", """#!/bin/sh\necho '{"Username": "me", "Secret": "right"}'""").chmod(0o755)
-        project.env |= {"DOCKER_CONFIG": str(project.base), "PATH": f"{project.base}/bin:{project.env['PATH']}"}
+        project.write(
+            "../bin/docker-credential-test", """#!/bin/sh\necho '{"Username": "me", "Secret": "right"}'"""
+        ).chmod(0o755)
+        project.env |= {
+            "DOCKER_CONFIG": str(project.base),
+            "PATH": f"{project.base}/bin:{project.env['PATH']}",
+        }
 
         def export(config, status=0):
             project.write("../config.json", json.dumps(config))
@@ -142,14 +170,22 @@ def test_logins_come_from_docker_s_config_and_its_helpers(project, registry):
 
 def test_apt_s_packages_go_through_buildah_and_cuda_brings_a_python(project, registry):
     # The bed has no way to Debian or to uv's downloads, so apt-get and Python are small stand-ins.
-    project.write("../base/apt-get", '#!/bin/sh\nfor word; do echo "$word"; done > /etc/installed').chmod(0o755)
+    project.write("../base/apt-get", '#!/bin/sh\nfor word; do echo "$word"; done > /etc/installed').chmod(
+        0o755
+    )
     project.write("../base/Dockerfile", f"FROM {BASE}\nCOPY apt-get /busybox/")
     storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{project.base}/graph"\nrunroot = "{project.base}/run"'
-    project.env |= {"BUILDAH_ISOLATION": "chroot", "CONTAINERS_STORAGE_CONF": str(project.write("../storage.conf", storage))}
+    project.env |= {
+        "BUILDAH_ISOLATION": "chroot",
+        "CONTAINERS_STORAGE_CONF": str(project.write("../storage.conf", storage)),
+    }
     project.run("buildah", "build", "--tls-verify=false", f"--tag={registry}/base", "../base")
     project.run("buildah", "push", "--tls-verify=false", f"{registry}/base")
     version = ".".join(map(str, sys.version_info[:3]))
-    python, short = f"#!/bin/sh\nBROUGHT=yes exec {sys.base_prefix}/bin/python3 \"$@\"\n", version.rpartition(".")[0]
+    python, short = (
+        f'#!/bin/sh\nBROUGHT=yes exec {sys.base_prefix}/bin/python3 "$@"\n',
+        version.rpartition(".")[0],
+    )
     files = {
         "bin/python3": python,
         f"bin/python{short}": python,
@@ -170,11 +206,16 @@ def test_apt_s_packages_go_through_buildah_and_cuda_brings_a_python(project, reg
         "url": archive.as_uri(),
         "sha256": hashlib.sha256(archive.read_bytes()).hexdigest(),
     }
-    downloads = project.write("../downloads.json", json.dumps({f"cpython-{version}-linux-x86_64-gnu": download}))
+    downloads = project.write(
+        "../downloads.json", json.dumps({f"cpython-{version}-linux-x86_64-gnu": download})
+    )
     project.env["UV_PYTHON_DOWNLOADS_JSON_URL"] = str(downloads)
 
     flow(project, f"{registry}/base", apt=["git", "a; b"], cuda="12.8")
-    assert project.result("--command", "tail -n2 /etc/installed; echo $BROUGHT")["result"][1] == "git\na; b\nyes\n"
+    assert (
+        project.result("--command", "tail -n2 /etc/installed; echo $BROUGHT")["result"][1]
+        == "git\na; b\nyes\n"
+    )
     flow(project, f"{registry}/base", apt=["other"])
     without = {"PATH": str(Path(shutil.which("oarlock", path=project.env["PATH"])).parent)}
     assert "need buildah, podman or docker" in project.oarlock("run", "flow.py", env=without, status=1).err

@@ -50,7 +50,10 @@ def test_a_rank_or_an_agent_restarts_inside_its_pod(project, cluster):
     assert [cluster.pod(host) for host in hosts] == pods
     cluster.say("go")
     assert run.finish().out == "2\n"
-    assert [(each["kind"], each["rank"]) for each in failures(project)] == [("signal", 1), ("node_lost", None)]
+    assert [(each["kind"], each["rank"]) for each in failures(project)] == [
+        ("signal", 1),
+        ("node_lost", None),
+    ]
     assert ["(retry 1 of 2)" in run.err, "(retry 2 of 2)" in run.err] == [True, True]
 
 
@@ -104,7 +107,10 @@ def test_a_lack_of_memory_names_the_limit_whoever_is_killed(project, cluster):
         ({"image": f"{BASE}:absent"}, ["cannot get its image", "base:absent: not found"]),
         ({"python": "python9"}, ["StartError", "executable file not found"]),
         ({"python": "/usr/bin/python3"}, ["exited with status 1", "No module named oarlock"]),
-        ({"variables": {"AWS_SECRET_ACCESS_KEY": "wrong"}}, ["exited with status 2", "s3://test", "signature"]),
+        (
+            {"variables": {"AWS_SECRET_ACCESS_KEY": "wrong"}},
+            ["exited with status 75", "s3://test", "signature"],
+        ),
     ],
 )
 def test_a_pod_that_cannot_start_fails_its_job_in_the_cluster_s_words(project, cluster, settings, words):
@@ -118,7 +124,10 @@ def test_a_pod_that_cannot_start_fails_its_job_in_the_cluster_s_words(project, c
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"container": {"resources": {"requests": {"cpu": "999"}}}}, "Unschedulable: 0/1 nodes are available: 1 Insufficient cpu"),
+        (
+            {"container": {"resources": {"requests": {"cpu": "999"}}}},
+            "Unschedulable: 0/1 nodes are available: 1 Insufficient cpu",
+        ),
         ({"container": {"envFrom": [{"secretRef": {"name": "absent"}}]}}, 'secret "absent" not found'),
         ({"pod": {"priorityClassName": "absent"}}, "is forbidden: no PriorityClass"),
     ],
@@ -143,6 +152,34 @@ def test_a_job_that_its_queue_suspends_goes_on_when_it_is_admitted_again(project
     cluster.say("go")
     run.finish()
     assert [each["kind"] for each in failures(project)] == ["preempted"]
+
+
+def test_pods_stop_waiting_for_a_first_pod_that_never_comes(project, cluster):
+    cluster.profile(join_timeout=1, keep=1)
+    gang = 'ol.TensorFlow(chief=1, workers=1, resources={"chief": ol.Resources(cpu=999)})'
+    project.flow(f"@ol.task(gang={gang})\ndef train(): ...")
+    assert "pod 0 has not started within 1" in project.oarlock("run", "flow.py", status=1).err
+
+
+def test_a_task_s_calls_are_made_once_though_its_pod_is_killed_among_them(project, cluster):
+    cluster.profile(pod={"serviceAccountName": "oarlock"}, max_jobs=1, keep=1)
+    project.flow("""
+        @ol.task
+        def child(number: int) -> int:
+            probe.note("child", number=number)
+            probe.wait_for_notes("parent", 2)
+            return number
+
+        @ol.task(retries=1)
+        def parent() -> list[int]:
+            probe.note("parent", host=os.environ["HOSTNAME"])
+            return child.map(range(3))
+    """)
+    run = project.start("oarlock", "run", "flow.py", "parent")
+    project.notes("child", 1)
+    cluster.kill(project.notes("parent")[0]["host"])
+    assert run.finish().out == "[0, 1, 2]\n"
+    assert sorted(note["number"] for note in project.notes("child")) == [0, 1, 2]
 
 
 @contextlib.contextmanager

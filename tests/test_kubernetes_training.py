@@ -1,9 +1,9 @@
 """Real training in real pods."""
 
-import os
 from pathlib import Path
 
 import pytest
+from harness import BIN
 from test_examples import check_fashion_pipeline, check_finetuning, check_keras
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.frameworks]
@@ -36,7 +36,7 @@ def test_keras(project, cluster):
 
 
 def test_finetuning(project, cluster):
-    models = os.environ.get("HF_HOME", Path.home() / ".cache/huggingface")
+    models = BIN.parent / "models"
     variables = {"HF_HOME": str(models), "HF_HUB_OFFLINE": "1"}
     cluster.profile(pod={"serviceAccountName": "oarlock"}, shared=[models], variables=variables, keep=1)
     check_finetuning(project)

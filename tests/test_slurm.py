@@ -8,7 +8,7 @@ import sys
 import pytest
 from harness import until
 from slurm_bed import ask, drain, profile, queue, stand_in, start_counter
-from test_examples import FASHION, copy
+from test_examples import EXAMPLES, FASHION, copy
 
 STRATEGIES = "ddp", "fsdp", "deepspeed", "horovod"
 pytestmark = pytest.mark.slurm
@@ -458,8 +458,22 @@ def test_tensorflow_s_and_jax_s_gangs_need_no_wiring(project):
 @pytest.mark.frameworks
 def test_the_strategies_example_trains_on_two_nodes(project):
     copy(project, "strategies.py")
-    args = "main", "--on=slurm", "--data", FASHION, "--nodes=2", "--ranks=1", "--hp.epochs=1", "--hp.steps=30"
-    accuracies = [project.result(*args, "--strategy", each)["result"]["accuracy"] for each in STRATEGIES]
+    args = (
+        "main",
+        "--on=slurm",
+        "--config",
+        EXAMPLES / "strategies.yaml",
+        "--data",
+        FASHION,
+        "--nodes=2",
+        "--ranks=1",
+    )
+    results = [
+        project.result(*args, "--hp.epochs=1", "--hp.steps=30", "--strategy", each)["result"]
+        for each in STRATEGIES
+    ]
+    assert all(len(each["epoch_seconds"]) == 1 and each["peak_memory_mib"] > 100 for each in results)
+    accuracies = [each["accuracy"] for each in results]
     assert accuracies[0] > 0.6
     assert accuracies == pytest.approx([accuracies[0]] * 4, abs=0.01)
     assert {start["node"] for start in project.attempts()[0]["starts"]} == {"node1/0", "node2/1"}

@@ -75,6 +75,7 @@ class Run:
             "positional": positional,
             "is_map": is_map,
             "no_cache": self._manner.no_cache,
+            "profile": os.environ.get("OARLOCK_ON") or None,
         }
         self.scope.place["generation"] = self.scope.driver.ask(
             "begin",

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oarlock import _client, _native
+from oarlock._code import variables
 from oarlock._code.parcel import Code, Project
 from oarlock._inputs import Inputs, Stored, store
 from oarlock._job import Job
@@ -24,19 +25,6 @@ MOST_JOBS = 200_000
 _BATCH = 256
 # A file's time may lag the clock by this much.
 _CLOCK_TICK = 0.01
-# They would mean something else in a pod.
-_OF_MACHINE = (
-    b"OARLOCK_",
-    b"AWS_",
-    b"CUDA_VISIBLE",
-    b"KUBE",
-    b"LD_",
-    b"LC_",
-    b"PATH",
-    b"PYTHON",
-    b"HOME",
-    b"TMPDIR",
-)
 
 
 class Prepared(NamedTuple):
@@ -123,27 +111,24 @@ class Scope:
                 self._written.add(path)
         return [f"{directory}/{name}" for name in code.files]
 
-    def _variables(self, in_pods: bool) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
-        """Those that ranks have anyway, and those that they are to have. Pods get only what this program has set."""
+    def _variables(self, code: Code) -> tuple[dict[str, str], list[str]]:
+        """Those that ranks are to get on top of what they have anyway, and those that they are to lose."""
         before, now = self.driver.variables, _client.variables()
-        if not in_pods:
-            return before, now
+        if not self.driver.address["in_pods"]:
+            changed = {os.fsdecode(name): os.fsdecode(value) for name, value in now.items() - before.items()}
+            return changed, sorted(map(os.fsdecode, before.keys() - now.keys()))
         before = before if self.place["parent"] else _client.first_variables("self")
-        travelling = (
-            {name: value for name, value in each.items() if not name.startswith(_OF_MACHINE)}
-            for each in (before, now)
-        )
-        return next(travelling), next(travelling)
+        # A notebook's source is in the task's own file alone.
+        words = self.project.words | variables.quoted([*code.files.values()][-1])
+        return variables.for_pods(before, words, self.driver.address["pod_variables"]), []
 
     def submit(self, prepared: Prepared) -> list[Job[Any]]:
         task, code, calls = prepared.task, prepared.code, list[Json]()
         with self._lock:
             in_pods, files = bool(self.driver.address["in_pods"]), self._write(code)
-            before, now = self._variables(in_pods)
+            changed, unset = self._variables(code)
             definition = task._options.request(in_pods) | {
-                "env": {os.fsdecode(name): os.fsdecode(value) for name, value in now.items() - before.items()}
-                | frameworks.variables()
-                | dict(task._options.env),
+                "env": changed | frameworks.variables() | dict(task._options.env),
                 "parts": {f"env {name}": value for name, value in frameworks.variables().items()}
                 | code.parts,
                 "code": files[-1],
@@ -151,7 +136,7 @@ class Scope:
                 "setting": {
                     "directory": os.getcwd(),
                     "path": list(map(os.fspath, sys.path)),
-                    "unset": sorted(map(os.fsdecode, before.keys() - now.keys())),
+                    "unset": unset,
                 },
             }
             for inputs, stored in zip(prepared.calls, prepared.stored, strict=True):

@@ -47,6 +47,9 @@ def build(work: Path, wheels: Path) -> Path:
         archive.extractall(work, filter="data")
     with (work / f"horovod-{VERSION}/horovod/torch/CMakeLists.txt").open("a") as recipe:
         recipe.write(_FOR_PYTORCH)
+    # Debugging information is slow to make, and large.
+    setup = work / f"horovod-{VERSION}/setup.py"
+    setup.write_text(setup.read_text().replace("RelWithDebInfo", "Release"))
     _pip(
         "wheel",
         "--no-deps",

@@ -33,6 +33,6 @@ impl Scheduler for Schedulers {
                 Queued::Kubernetes(job) => in_pods.push(job),
             }
         }
-        slurm::BOARD.withdraw(&on_slurm, signal).and(kubernetes::withdraw(&in_pods, signal))
+        slurm::BOARD.withdraw(&on_slurm, signal).and(kubernetes::withdraw(&in_pods))
     }
 }

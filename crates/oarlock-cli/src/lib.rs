@@ -137,7 +137,7 @@ pub fn main(args: Vec<OsString>, installation: Installation) -> Next {
         Ok(Command::Compile(args)) => return for_python(run::ForPython::Compile(args)),
         Ok(Command::Doctor(args)) => return for_python(run::ForPython::Doctor(args)),
         Ok(Command::Resume(args)) => match args.drop_checkpoints() {
-            Ok(()) => return for_python(run::ForPython::Resume(args)),
+            Ok(()) => return for_python(run::ForPython::Resume(args.where_it_ran())),
             Err(error) => Err(error),
         },
         Ok(Command::Run(args)) => match args.gather_options() {

@@ -124,6 +124,19 @@ impl ForPython {
 }
 
 impl ResumeArgs {
+    /// A run goes on where it ran, unless the user names another place or this checkout lacks its profile.
+    pub(crate) fn where_it_ran(mut self) -> Self {
+        let earlier = || {
+            let chosen =
+                oarlock_store::profile(self.options.on.as_deref()).ok().filter(|it| it.name.is_none())?;
+            let store = oarlock_store::Store::open(chosen.location().ok()?).ok()?;
+            let name = store.find(&self.run).ok()?.view().ok()?.beginning.origin?.profile?;
+            (oarlock_store::locate(Some(&name)).ok()?.place == store.location.place).then_some(name)
+        };
+        self.options.on = earlier().or(self.options.on);
+        self
+    }
+
     pub(crate) fn drop_checkpoints(&self) -> Result<(), Error> {
         if !self.fresh {
             return Ok(());

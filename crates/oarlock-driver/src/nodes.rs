@@ -76,10 +76,11 @@ impl Plan {
             spec.policy.stall_warning = duration::parse(&text).map_err(named)?;
         }
         spec.output.terminal = agents.live.terminal.get();
-        if let (Program::Task(call), Some(_)) = (&mut spec.program, spec.policy.stint) {
+        if let (Program::Task(call), Some(stint)) = (&mut spec.program, spec.policy.stint) {
             // No driver listens there, so a rank that submits a job starts its own.
             let mut brief: serde_json::Value = serde_json::from_str(&call.brief).map_err(io::Error::from)?;
             brief["driver"]["scratch"] = agents.scratch.to_string_lossy().into();
+            brief["scope"]["stint"] = stint.number.into();
             call.brief = brief.to_string();
         }
         let first = NodeSpec {

@@ -59,23 +59,24 @@ impl Builder<'_> {
     pub async fn resolve(&self, may_build: bool) -> io::Result<String> {
         let Recipe { apt, id, .. } = self.recipe;
         let installer = Installer { recipe: self.recipe, installation: self.installation };
-        let (own, base) = (installer.digest()?, pin(&base(self.recipe)).await?);
+        // The default bases are pushed anew every few weeks, which is no reason to lose a cache or a resume.
+        let base = if let Some(own) = &self.recipe.base { pin(own).await? } else { base(self.recipe) };
+        let (own, base_id) = (installer.digest()?, (base.rsplit('@').next(), std::env::consts::ARCH));
         let named_for = |content: Value| {
             let tag = blake3::hash(content.to_string().as_bytes()).to_hex();
             Remote::new(&format!("{}:{tag:.24}", repository(self.registry)))
         };
-        let base_digest = base.rsplit('@').next();
-        let target = named_for(json!([base_digest, id, own.to_string()]))?;
-        match target.pinned().await? {
+        let target = named_for(json!([base_id, id, own.to_string()]))?;
+        match target.pushed().await? {
             Some(found) => return Ok(found),
             None if !may_build => return Ok(target.name.whole()),
             None => (self.say)(format!("building {}", target.name)),
         }
-        let mut lower = Remote::new(&base)?;
+        let mut lower = Remote::new(&pin(&base).await?)?;
         let (_, original) = lower.describe().await?;
         if !apt.is_empty() {
-            let with_apt = named_for(json!([base_digest, apt]))?;
-            if with_apt.pinned().await?.is_none() {
+            let with_apt = named_for(json!([base_id, apt]))?;
+            if with_apt.pushed().await?.is_none() {
                 crate::apt::build(&lower, apt, &with_apt)?;
             }
             lower = with_apt;

@@ -9,6 +9,15 @@ use oarlock_types::{Installation, Recipe};
 pub(crate) const PREFIX: &str = "/opt/oarlock";
 /// Debian 10's and Ubuntu 20.04's C library will do, and PyTorch's wheels need no later one.
 const PLATFORM: &str = "manylinux_2_28";
+/// uv's variables that choose among builds of a package.
+const SOURCES: [&str; 6] = [
+    "UV_INDEX",
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX_URL",
+    "UV_EXTRA_INDEX_URL",
+    "UV_FIND_LINKS",
+    "UV_TORCH_BACKEND",
+];
 
 pub(crate) fn site(recipe: &Recipe) -> String {
     format!("{PREFIX}/lib/python{}/site-packages", recipe.python)
@@ -41,6 +50,12 @@ fn named_files(word: &str, directory: &Path, found: &mut Vec<PathBuf>) -> io::Re
             "{name} is a project; its source travels with each job, so list its requirements, or a wheel of it"
         )));
     }
+    let wheels = std::fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut wheels: Vec<_> = wheels
+        .filter(|file| !name.is_empty() && file.extension().is_some_and(|kind| kind == "whl"))
+        .collect();
+    wheels.sort();
+    found.extend(wheels);
     if path.is_file() && !found.contains(&path) {
         found.push(path.clone());
         let text = std::fs::read_to_string(&path).unwrap_or_default();
@@ -62,6 +77,12 @@ impl Installer<'_> {
     pub(crate) fn digest(&self) -> io::Result<blake3::Hash> {
         let (mut hasher, mut all) = (blake3::Hasher::new(), files(&self.installation.package)?);
         words(self.recipe).try_for_each(|word| named_files(word, Path::new(""), &mut all))?;
+        for value in SOURCES.map(|name| std::env::var(name).unwrap_or_default()) {
+            // Less the passwords in them, which change.
+            value
+                .split(' ')
+                .for_each(|url| _ = hasher.update(url.rsplit('@').next().unwrap_or(url).as_bytes()));
+        }
         for file in all {
             let mut content = blake3::Hasher::new();
             content.update_reader(fs_err::File::open(&file)?)?;

@@ -76,7 +76,8 @@ impl Remote {
             ..ClientConfig::default()
         };
         Ok(Self {
-            client: Client::try_from(config).map_err(io::Error::other)?,
+            client: Client::try_from(config)
+                .map_err(|error| io::Error::other(oarlock_types::innermost(&error)))?,
             login: login(name.registry())?,
             name,
         })
@@ -88,11 +89,12 @@ impl Remote {
             ["authorized", "denied", "authentication"].iter().any(|word| cause.to_lowercase().contains(word));
         let hint =
             if is_refusal { format!("; try `docker login {}`", self.name.registry()) } else { String::new() };
-        io::Error::other(format!("{}: {}{hint}", self.name, cause.trim_end()))
+        let kind = if is_refusal { io::ErrorKind::PermissionDenied } else { io::ErrorKind::Other };
+        io::Error::new(kind, format!("{}: {}{hint}", self.name, cause.trim_end()))
     }
 
     /// Its name with its digest, or `None` if the registry has no such image.
-    pub(crate) async fn pinned(&self) -> io::Result<Option<String>> {
+    async fn pinned(&self) -> io::Result<Option<String>> {
         if self.name.digest().is_some() {
             return Ok(Some(self.name.whole()));
         }
@@ -101,6 +103,13 @@ impl Remote {
             Err(error) if is_absence(&error) => Ok(None),
             Err(error) => Err(self.explain(error)),
         }
+    }
+
+    /// The same, for one of ours. Some registries deny all knowledge of a repository before its first push.
+    pub(crate) async fn pushed(&self) -> io::Result<Option<String>> {
+        self.pinned()
+            .await
+            .or_else(|error| (error.kind() == io::ErrorKind::PermissionDenied).then_some(None).ok_or(error))
     }
 
     /// For this machine's processor.

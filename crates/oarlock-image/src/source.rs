@@ -1,7 +1,10 @@
 //! A project's files as one archive, which is the same for the same files.
 
+use std::ffi::OsStr;
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use flate2::Compression;
 use flate2::read::GzDecoder;
@@ -25,13 +28,26 @@ const NEVER: &[&str] = &[
     "!{credentials,kubeconfig}/",
     "{credentials,kaggle,secrets}.{json,toml,yaml,yml}",
 ];
-/// A key is small, and known by this under any name, as in a cloud account's JSON file.
-const KEY: (usize, &[u8]) = (64 << 10, b"PRIVATE KEY-----");
+/// A key or a kubeconfig is small, and known by these under any name, as in a cloud account's JSON file.
+const KEY: (usize, [&str; 3]) =
+    (64 << 10, ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----", "\ncurrent-context: "]);
 const MOST_FILES: usize = 100_000;
 const NAMED: usize = 8;
 
 fn is_environment(dir: &Path) -> bool {
     ["pyvenv.cfg", "conda-meta"].iter().any(|marker| dir.join(marker).exists())
+}
+
+/// Git does not ignore what it tracks.
+fn tracked_though_ignored(root: &Path) -> Vec<PathBuf> {
+    let listed =
+        Command::new("git").args(["ls-files", "-z", "-ci", "--exclude-standard"]).current_dir(root).output();
+    let names = listed.map(|output| output.stdout).unwrap_or_default();
+    names
+        .split(|byte| *byte == 0)
+        .filter(|name| !name.is_empty())
+        .map(|name| root.join(OsStr::from_bytes(name)))
+        .collect()
 }
 
 /// Each with its size. Links are kept as links.
@@ -40,6 +56,7 @@ fn list(root: &Path, store: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     NEVER.iter().try_for_each(|line| never.add_line(None, line).map(drop)).map_err(io::Error::other)?;
     never.add(root.join(IGNORE_FILE));
     let (never, store) = (never.build().map_err(io::Error::other)?, store.to_owned());
+    let rules = never.clone();
     let mut walk = WalkBuilder::new(root);
     walk.hidden(false).ignore(false).add_custom_ignore_filename(IGNORE_FILE);
     // Outside a repository, a `.gitignore` further up is somebody else's.
@@ -50,6 +67,10 @@ fn list(root: &Path, store: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
         !(never.matched(path, is_dir).is_ignore() || is_dir && (path == store || is_environment(path)))
     });
     let mut files = Vec::new();
+    let is_wanted = |path: &PathBuf| !rules.matched_path_or_any_parents(path, false).is_ignore();
+    for path in tracked_though_ignored(root).into_iter().filter(is_wanted) {
+        files.extend(path.metadata().ok().map(|about| (path, about.len())));
+    }
     for entry in walk.build() {
         let entry = match entry {
             Ok(entry) if entry.depth() > 0 => entry,
@@ -95,7 +116,8 @@ pub fn pack(root: &Path, store: &Path, most_bytes: u64) -> io::Result<Vec<u8>> {
     let (own_rules, _) = Gitignore::new(root.join(IGNORE_FILE));
     let is_key = |path: &Path, size| {
         let may_be = size as usize <= KEY.0 && !own_rules.matched(path, false).is_whitelist();
-        let holds_one = |bytes: Vec<u8>| memchr::memmem::find(&bytes, KEY.1).is_some();
+        let holds_one =
+            |bytes: Vec<u8>| KEY.1.iter().any(|mark| memchr::memmem::find(&bytes, mark.as_bytes()).is_some());
         may_be
             && path.extension().is_none_or(|kind| kind != "py")
             && path.is_file()

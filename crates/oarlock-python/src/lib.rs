@@ -71,6 +71,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn is_of_machine(variable: &str) -> bool {
+        oarlock_types::variables::is_of_machine(variable)
+    }
+
+    #[pyfunction]
     fn as_yaml(json: &str) -> PyResult<String> {
         let value = serde_json::from_str(json).map_err(std::io::Error::from)?;
         oarlock_cli::yaml(&[value]).map_err(PyValueError::new_err)

@@ -60,8 +60,8 @@ pub enum Error {
     ForeignOwner(PathBuf),
     #[error("{file} is damaged at {place}")]
     Damaged { file: String, place: String },
-    #[error("no run matches {query:?} in {place}")]
-    NoSuchRun { query: String, place: Place },
+    #[error("no run matches {query:?} in {place}{hint}")]
+    NoSuchRun { query: String, place: Place, hint: &'static str },
     #[error("run {run} has no job that matches {query:?}")]
     NoSuchJob { query: String, run: String },
     #[error("{query:?} matches several: {}", .ids.join(", "))]

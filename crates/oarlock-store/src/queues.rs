@@ -96,7 +96,7 @@ impl Run {
         let is_sure =
             view.all_jobs().flat_map(|job| &job.takes).all(|take| take.is_recorded || !take.has_run());
         let is_over = view.status.has_ended() && is_sure;
-        if is_over && view.has_pods {
+        if is_over {
             self.objects().delete_below(&self.key(PARCELS)).ok();
         }
         let generations = (0..=view.generation).filter(|_| is_over);

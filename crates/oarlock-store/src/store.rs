@@ -135,7 +135,16 @@ impl Store {
             let ids = runs.into_iter().take(8).map(|run| run.id).collect();
             return Err(Error::Ambiguous { query: query.into(), ids });
         }
-        let missing = || Error::NoSuchRun { query: query.into(), place: self.location.place.clone() };
+        let missing = || {
+            let has_profiles =
+                crate::project_root().is_ok_and(|root| root.join(crate::settings::SETTINGS).exists());
+            let hint = if has_profiles && !self.location.chosen {
+                "; add --on PROFILE for that profile's store"
+            } else {
+                ""
+            };
+            Error::NoSuchRun { query: query.into(), place: self.location.place.clone(), hint }
+        };
         Ok(self.run(runs.pop().ok_or_else(missing)?))
     }
 }

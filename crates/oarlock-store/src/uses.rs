@@ -92,6 +92,12 @@ fn is_site(dir: &Path) -> bool {
     dir.ends_with("site-packages") || dir.ends_with("dist-packages")
 }
 
+/// Changes when a library is installed in the environment at `prefix`.
+pub fn installed_in(prefix: &Path) -> String {
+    let libraries = std::fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
+    libraries.map(|each| modified(&each.path().join("site-packages"))).collect()
+}
+
 /// For `Setting::libraries`.
 pub fn stamp(setting: &Setting) -> String {
     directories(setting).filter(|dir| is_site(dir)).map(|dir| modified(&dir)).collect()
@@ -126,8 +132,10 @@ pub struct Surroundings {
 impl Surroundings {
     /// The value that the job inherits. What Oarlock sets for each rank is covered by the gang's size and device.
     fn variable(&self, name: &str) -> String {
-        let inherited =
-            || std::env::var_os(name).filter(|_| !self.setting.unset.iter().any(|unset| unset == name));
+        // A pod's own are its image's and its profile's, which the key has.
+        let inherits =
+            self.setting.libraries.is_some() && !self.setting.unset.iter().any(|unset| unset == name);
+        let inherited = || std::env::var_os(name).filter(|_| inherits);
         let value = self
             .env
             .get(name)

@@ -161,6 +161,8 @@ pub struct Origin {
     pub positional: Vec<String>,
     pub is_map: bool,
     pub no_cache: bool,
+    #[serde(default)]
+    pub profile: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

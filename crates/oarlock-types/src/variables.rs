@@ -20,5 +20,15 @@ pub const POD: &str = "OARLOCK_POD";
 /// These two are in a pod's manifest: its address, and the CPUs that it has asked for.
 pub const POD_IP: &str = "OARLOCK_POD_IP";
 pub const POD_CPUS: &str = "OARLOCK_POD_CPUS";
+/// In an export's pod: what tells this use of the export from any other, where the operator has such a thing.
+pub const POD_OWNER: &str = "OARLOCK_POD_OWNER";
 /// Set in a built image, to the id of its `Image`.
 pub const IMAGE: &str = "OARLOCK_IMAGE";
+
+/// It would mean something else in a pod, or is a secret that pods have their own of.
+pub fn is_of_machine(name: &str) -> bool {
+    let names =
+        "CUDA_VISIBLE_DEVICES HOME HOSTNAME KUBECONFIG PATH PWD PYTHONHOME PYTHONPATH SHELL TMPDIR USER";
+    ["OARLOCK_", "AWS_", "LD_", "LC_", "XDG_"].iter().any(|start| name.starts_with(start))
+        || names.split(' ').any(|each| each == name)
+}

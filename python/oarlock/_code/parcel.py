@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib
 import inspect
 import io
@@ -15,7 +16,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import IO, Any, NamedTuple
 
-from oarlock._code import constants
+from oarlock._code import constants, variables
 from oarlock._code.reach import Reached
 from oarlock._code.scan import Use, scan
 from oarlock._code.snapshot import Snapshot
@@ -82,10 +83,15 @@ class Project:
 
     def __init__(self, storage: Storage, files: dict[str, bytes] | None = None) -> None:
         self._storage = Storage(storage.driver, storage.owner, is_dry=True)
-        self._snapshot = Snapshot(files)
+        self._snapshot = Snapshot(files, is_sparing=bool(storage.driver.address["in_pods"]))
         self._reaches: dict[frozenset[Use], Reached] = {}
         self._packed: dict[str, Code] = {}
         self._last_packed = "", b""
+
+    @functools.cached_property
+    def words(self) -> set[bytes]:
+        """Those that may be the names of variables."""
+        return variables.named(self._snapshot)
 
     def reach(self, uses: Iterable[Use]) -> Reached:
         if (key := frozenset(uses)) not in self._reaches:

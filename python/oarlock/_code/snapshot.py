@@ -28,10 +28,11 @@ def _source_files(directory: str, depth: int = 0) -> Iterator[str]:
 
 
 class Snapshot:
-    def __init__(self, files: dict[str, bytes] | None = None) -> None:
-        """A rank has the `files` that its job was given."""
+    def __init__(self, files: dict[str, bytes] | None = None, is_sparing: bool = False) -> None:
+        """A rank has the `files` that its job was given. One that `is_sparing` packs only what is seen to be imported."""
         self.files = dict(files or {})
         self._size = 0
+        self._spared: set[str] = set()
         self._specs: dict[str, ModuleSpec | None] = {}
         self._packed: tuple[int, bytes] = -1, b""
         for directory in dict.fromkeys(map(os.path.abspath, sys.path if files is None else ())):
@@ -39,9 +40,15 @@ class Snapshot:
                 with contextlib.suppress(OSError):
                     if self._size + os.path.getsize(file) <= _UNSEEN and os.path.isfile(file):
                         self.read(file)
+        # They may be files that git ignores.
+        self._spared = set(self.files) if is_sparing and files is None else set()
+
+    def peek(self, file: str) -> bytes:
+        """It does not become a part of what is packed."""
+        return self.files.get(os.path.abspath(file)) or submitted.read(file, _UNSEEN)
 
     def read(self, file: str) -> bytes:
-        file = os.path.abspath(file)
+        self._spared.discard(file := os.path.abspath(file))
         if file not in self.files:
             self.files[file] = submitted.read(file, LARGEST + 1)
             self._size += len(self.files[file])
@@ -64,7 +71,8 @@ class Snapshot:
         return self._specs[module]
 
     def pack(self) -> bytes:
-        if self._packed[0] != len(self.files):
+        if self._packed[0] != (count := len(self.files) - len(self._spared)):
+            files = {name: data for name, data in self.files.items() if name not in self._spared}
             # This version of the format does not depend on who else refers to an object.
-            self._packed = len(self.files), marshal.dumps(self.files, 2)
+            self._packed = count, marshal.dumps(files, 2)
         return self._packed[1]

@@ -53,9 +53,15 @@ def here(out: TextIO, as_json: bool) -> Callable[[str], None]:
 def to_cluster(out: TextIO, as_json: bool) -> Callable[[str], None]:
     """A job on the cluster resumes the run that has just begun."""
 
+    from oarlock._code import variables
+    from oarlock._code.snapshot import Snapshot
+
     def let_go(run: str) -> None:
-        images = list(map(_image.request, _image.named)) if _client.driver().address["in_pods"] else []
-        _client.driver().ask("defer", run=run, image=next(iter(images), None), images=images)
+        driver, images, env = _client.driver(), [], {}
+        if driver.address["in_pods"]:
+            images, words = list(map(_image.request, _image.named)), variables.named(Snapshot({}))
+            env = variables.for_pods(_client.variables(), words, driver.address["pod_variables"])
+        driver.ask("defer", run=run, image=next(iter(images), None), images=images, env=env)
         announce(run, out, as_json)
         raise SystemExit
 

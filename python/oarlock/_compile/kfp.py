@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from oarlock import _image, _inputs, _native
@@ -65,7 +66,7 @@ def _total(task: Task[..., object], option: str, amount: str) -> float:
     return sum(group["count"] * (group["resources"][amount] or 0) for group in groups)
 
 
-def _resources(tasks: list[Task[..., object]], gpu_resource: str) -> Json:
+def _resources(tasks: list[Task[..., object]], profile: Json) -> Json:
     def most(option: str, amount: str) -> float:
         return max((_total(task, option, amount) for task in tasks), default=0)
 
@@ -78,8 +79,10 @@ def _resources(tasks: list[Task[..., object]], gpu_resource: str) -> Json:
                 f"memory{word}": memory / 1e9,
                 f"resourceMemory{word}": f"{math.ceil(memory / 2**20)}Mi",
             }
-    if gpus := int(most("resources", "gpu")):
-        kind = {"type": gpu_resource, "resourceType": gpu_resource}
+    gangs = (task._options.gang for task in tasks if (task._options.resources or Resources()).gpu is None)
+    nodes: list[Any] = [gang._request(Resources())["nodes"] for gang in gangs if gang]
+    if gpus := int(max(most("resources", "gpu"), (profile["gpus"] or 0) * max(nodes, default=0))):
+        kind = dict.fromkeys(("type", "resourceType"), profile["gpu_resource"])
         resources["accelerator"] = kind | {"count": str(gpus), "resourceCount": str(gpus)}
     return resources
 
@@ -110,7 +113,7 @@ def _spec(name: str, steps: list[_Step], exported: Json, common: Json) -> Json:
                 "command": ["sh", "-ec", _SHELL, function],
                 "args": ["--executor_input", "{{$}}", "--function_to_execute", "step"],
                 "env": env,
-                "resources": _resources(step.tasks, profile["gpu_resource"]),
+                "resources": _resources(step.tasks, profile),
             }
         }
         # Kubeflow would take "{{$" in a path for a placeholder.
@@ -137,6 +140,21 @@ def _spec(name: str, steps: list[_Step], exported: Json, common: Json) -> Json:
     }
 
 
+def _losses(steps: list[_Step], profile: Json, store: str) -> Iterator[str]:
+    """What a pipeline cannot carry."""
+    if "://" not in store:
+        yield f"the steps must see the store {store}; for a cluster, use one on S3"
+    if any(len({task._options.image for task in step.tasks} - {None}) > 1 for step in steps):
+        yield "its one step runs all tasks in the first one's image"
+    kinds = any((task._options.resources or Resources()).gpu_type for step in steps for task in step.tasks)
+    if left := [
+        *(f"pod.{key}" for key in profile["pod"]),
+        *(f"container.{key}" for key in profile["container"].keys() - {"env"}),
+        *["gpu_type"] * kinds,
+    ]:
+        yield f"the pipeline goes without {', '.join(sorted(left))}"
+
+
 def pipeline(target: Runnable[..., object], args: Any, kwargs: Any, file: str) -> tuple[str, Trace]:
     """What its steps need is stored with a run of its own."""
     run = Run(Workflow(target.fn, f"{target._name} as a pipeline", None), "workflow", Manner())
@@ -160,6 +178,8 @@ def pipeline(target: Runnable[..., object], args: Any, kwargs: Any, file: str) -
         if places[0].startswith(".."):
             raise WrongCall(f"{file} is outside the project, {exported['root']}, whose files the steps get")
         run.how = {"returned": None}
+    for loss in _losses(steps, exported["profile"], driver.address["store"]):
+        print("oarlock:", loss, file=sys.stderr)
     common = {name: exported[name] for name in ("source", "endpoint", "region")} | {
         "store": driver.address["store"],
         "run": id,

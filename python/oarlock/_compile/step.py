@@ -31,7 +31,10 @@ def result_of(call: int, path: Path) -> object:
 
 def _run(call: dict[str, Any], runs: list[str], root: str) -> str:
     os.environ.update(OARLOCK_STORE=call["store"], OARLOCK_ON="")
-    for setting, names in ("endpoint", "AWS_ENDPOINT_URL"), ("region", "AWS_REGION AWS_DEFAULT_REGION"):
+    for setting, names in (
+        ("endpoint", "AWS_ENDPOINT_URL_S3 AWS_ENDPOINT_URL AWS_ENDPOINT"),
+        ("region", "AWS_REGION AWS_DEFAULT_REGION"),
+    ):
         if call[setting] and not os.environ.keys() & names.split():
             os.environ[names.split()[0]] = call[setting]
     _client.use(driver := _client.driver())

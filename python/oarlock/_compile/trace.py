@@ -45,13 +45,24 @@ def _is_users(frame: types.FrameType) -> bool:
 
 @functools.cache
 def _silent_tests(file: str) -> tuple[list[ast.expr], set[int]]:
-    """No object hears of these: the operands of `is`, and the lines whose failure a `try` would catch."""
+    """No object hears of these: the operands of `is`, `match` and the like, and the lines whose failure is caught."""
     operands, guarded = list[ast.expr](), set[int]()
     for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
         if isinstance(node, ast.Compare) and any(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
             operands += [node.left, *node.comparators]
         elif isinstance(node, ast.Try) and node.handlers:
             guarded.update(range(node.lineno, node.handlers[0].lineno))
+        elif isinstance(node, ast.With) and any("suppress(" in ast.unparse(each) for each in node.items):
+            guarded.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+        elif isinstance(node, ast.Match):
+            operands += node.subject.elts if isinstance(node.subject, ast.Tuple) else [node.subject]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in (
+            "hasattr",
+            "getattr",
+            "type",
+            "callable",
+        ):
+            operands += node.args[:1] if ast.unparse(node.func) != "getattr" or node.args[2:] else []
     return operands, guarded
 
 
@@ -147,14 +158,25 @@ class Trace:
     def _watch(self, frame: types.FrameType, event: str, _: object) -> Any:
         if event == "call" and not _is_users(frame):
             return None
-        for operand, has_call in _operands_at(frame) if event == "line" else ():
-            with contextlib.suppress(Exception):
-                code = compile(ast.Expression(operand), "<operand>", "eval")
-                if not has_call and type(eval(code, frame.f_globals, dict(frame.f_locals))) is Placeholder:
-                    self._stop_at(frame, frame.f_lineno)
+        operands = list(_operands_at(frame)) if event in ("line", "opcode") else []
+        # A name may be bound on the same line, as in a comprehension.
+        frame.f_trace_opcodes = bool(operands)
+        for operand, has_call in operands:
+            # A call cannot be made twice, so it counts if anything that it is given holds a placeholder.
+            for part in (
+                (each for each in ast.walk(operand) if isinstance(each, ast.Name)) if has_call else [operand]
+            ):
+                with contextlib.suppress(Exception):
+                    value = eval(
+                        compile(ast.Expression(part), "", "eval"), frame.f_globals, dict(frame.f_locals)
+                    )
+                    with self._disarmed():
+                        is_needed = type(value) is Placeholder or (has_call and self._edges({"": value}))
+                    if is_needed:
+                        self._stop_at(frame, frame.f_lineno)
         return self._watch
 
-    def run(self, target: Runnable[..., object], args: Any, kwargs: Any) -> None:
+    def run(self, target: Any, args: Any, kwargs: Any) -> None:
         self._outer, _task.trace, self.is_armed, result = sys._getframe(), self, True, None
         sys.settrace(self._watch)
         try:

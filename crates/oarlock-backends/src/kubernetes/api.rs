@@ -16,10 +16,13 @@ use super::fate::Death;
 use super::manifests::JOB;
 
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Before each try to make an object.
+const PAUSES: [Duration; 4] =
+    [Duration::ZERO, Duration::from_millis(200), Duration::from_secs(1), Duration::from_secs(4)];
 /// The smallest Role, by group and resource.
 const RIGHTS: [(&str, &str, &[&str]); 4] = [
     ("batch", "jobs", &["create", "delete", "list", "watch"]),
-    ("", "pods", &["deletecollection", "list", "watch"]),
+    ("", "pods", &["list", "watch"]),
     ("", "services", &["create"]),
     ("", "events", &["list", "watch"]),
 ];
@@ -111,6 +114,9 @@ impl Api {
                 match status.code {
                     401 | 403 => io::ErrorKind::PermissionDenied,
                     404 => io::ErrorKind::NotFound,
+                    409 if status.reason == "AlreadyExists" => io::ErrorKind::AlreadyExists,
+                    // A conflict is over a quota, which others are drawing on too.
+                    409 | 429 | 500.. => io::ErrorKind::ResourceBusy,
                     _ => io::ErrorKind::Other,
                 },
                 status.message,
@@ -141,8 +147,22 @@ impl Api {
                 _ => format!("/api/v1/namespaces/{}/services", self.namespace),
             };
             object["metadata"]["ownerReferences"] = owner.clone();
-            // A request that timed out may have been carried out.
-            let made = self.post(&path, &object).inspect_err(|_| drop(self.delete(name)))?;
+            let mut answers =
+                PAUSES.into_iter().map(|pause| (std::thread::sleep(pause), self.post(&path, &object)).1);
+            let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
+            let made = match answers
+                .find(|it| !it.as_ref().is_err_and(is_busy))
+                .unwrap_or_else(|| self.post(&path, &object))
+            {
+                // By an earlier try, or a submitter that died before it could say so. The name is this job's alone.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => self
+                    .list(Kind::Job, name)?
+                    .into_iter()
+                    .find(|job| job["metadata"]["name"] == name)
+                    .ok_or(error)?,
+                // A request that timed out may have been carried out.
+                made => made.inspect_err(|_| drop(self.delete(name)))?,
+            };
             if owner.is_null() {
                 owner = json!([{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": made["metadata"]["uid"]}]);
             }
@@ -164,14 +184,12 @@ impl Api {
         ListParams::default().labels(&format!("{JOB}={name}"))
     }
 
-    /// With no grace at all, a pod's object would go before its processes.
-    pub(super) fn kill_pods(&self, name: &str) -> io::Result<()> {
-        let soon = DeleteParams::background().grace_period(1);
-        self.wait(self.of(Kind::Pod).delete_collection(&soon, &Self::labelled(name))).map(drop)
-    }
-
     pub(super) fn list(&self, kind: Kind, name: &str) -> io::Result<Vec<Value>> {
         Ok(self.wait(self.of(kind).list(&Self::labelled(name)))?.iter().map(|each| json!(each)).collect())
+    }
+
+    pub fn has(&self, name: &str) -> io::Result<bool> {
+        Ok(self.list(Kind::Job, name)?.iter().any(|job| job["metadata"]["deletionTimestamp"].is_null()))
     }
 
     /// Of the pods of the job `name`.

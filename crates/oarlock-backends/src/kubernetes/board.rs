@@ -8,19 +8,16 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use jiff::Timestamp;
 use kube::runtime::{WatchStreamExt, watcher};
-use oarlock_store::Run;
-use oarlock_types::{KubernetesJob, Signal, Standing};
+use oarlock_types::{KubernetesJob, Standing};
 use serde_json::{Value, json};
 
 use super::api::{Api, Kind, runtime};
-use super::fate::{self, DEATHS, Death, VERDICT};
+use super::fate::{self, Death};
 use super::manifests::{JOB, OURS};
 
 const WATCHED: [Kind; 3] = [Kind::Job, Kind::Pod, Kind::Event];
 /// How long a command waits for the cluster's first word.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// Past their grace period. A pod whose node is lost stays until an administrator steps in.
-const LONGEST_CLEAN_UP: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 struct Objects {
@@ -44,14 +41,15 @@ struct Known {
     is_reachable: bool,
 }
 
-struct Board {
-    api: Api,
+pub(super) struct Board {
+    pub(super) api: Api,
     known: Mutex<Known>,
     changed: Condvar,
     began: Instant,
 }
 
-fn board(job: &KubernetesJob) -> Option<Arc<Board>> {
+/// `None` if the job's cluster cannot be asked.
+pub(super) fn board(job: &KubernetesJob) -> Option<Arc<Board>> {
     type Boards = HashMap<(String, String), Option<Arc<Board>>>;
     static BOARDS: LazyLock<Mutex<Boards>> = LazyLock::new(Mutex::default);
     let open = || {
@@ -63,7 +61,9 @@ fn board(job: &KubernetesJob) -> Option<Arc<Board>> {
         Some(board)
     };
     let mut boards = BOARDS.lock().unwrap_or_else(PoisonError::into_inner);
-    boards.entry((job.server.clone(), job.namespace.clone())).or_insert_with(open).clone()
+    let board = boards.entry((job.server.clone(), job.namespace.clone())).or_insert_with(open).clone();
+    drop(boards);
+    board.filter(|board| board.answers())
 }
 
 impl Objects {
@@ -102,8 +102,14 @@ impl Known {
         }
     }
 
-    fn standing(&self, jobs: Vec<&Value>, pods: Vec<&Value>) -> Standing {
-        fate::standing(&jobs, &pods, |name| self.warnings.get(name).map(String::as_str), Timestamp::now())
+    fn standing(&self, jobs: Vec<&Value>, pods: Vec<&Value>, has_begun: bool) -> Standing {
+        fate::standing(
+            &jobs,
+            &pods,
+            |name| self.warnings.get(name).map(String::as_str),
+            Timestamp::now(),
+            has_begun,
+        )
     }
 }
 
@@ -156,74 +162,17 @@ impl Board {
         waited.unwrap_or_else(PoisonError::into_inner).0.is_reachable
     }
 
-    fn standing(&self, name: &str) -> (Standing, Vec<Death>) {
+    /// At its worst, and with the deaths that are new.
+    pub(super) fn standing(&self, name: &str) -> (Standing, Vec<Death>) {
         let mut known = self.known();
         let (deaths, none) = (known.deaths.remove(name).unwrap_or_default(), Objects::default());
         let Objects { jobs, pods } = known.objects.get(name).unwrap_or(&none);
-        (known.standing(jobs.values().collect(), pods.values().collect()), deaths)
+        (known.standing(jobs.values().collect(), pods.values().collect(), false), deaths)
     }
 
     /// The watches may lag, each by its own time.
-    fn confirmed(&self, name: &str) -> io::Result<Standing> {
+    pub(super) fn confirmed(&self, name: &str, has_begun: bool) -> io::Result<Standing> {
         let (jobs, pods) = (self.api.list(Kind::Job, name)?, self.api.list(Kind::Pod, name)?);
-        Ok(self.known().standing(jobs.iter().collect(), pods.iter().collect()))
+        Ok(self.known().standing(jobs.iter().collect(), pods.iter().collect(), has_begun))
     }
-}
-
-/// Whoever sees a pod die or a job fail writes that down: pods may have no right to ask, and objects do not last.
-pub(crate) fn standing(run: &Run, job: &KubernetesJob) -> Standing {
-    let locker = run.pods(&job.name);
-    let stored = || locker.get(VERDICT).ok().flatten();
-    let Some(board) = board(job).filter(|board| board.answers()) else {
-        return stored().unwrap_or(Standing::Running);
-    };
-    let (standing, deaths) = board.standing(&job.name);
-    for death in deaths {
-        locker.create(&format!("{DEATHS}/{}", death.pod), &death).ok();
-    }
-    if matches!(standing, Standing::Waiting(_) | Standing::Running) {
-        return standing;
-    }
-    // In this order, since a verdict is stored before its Job is deleted.
-    let confirmed = board.confirmed(&job.name);
-    let standing = stored().or(confirmed.ok()).unwrap_or(Standing::Running);
-    // One that cannot get its image would hold its nodes for ever.
-    if matches!(standing, Standing::Failed(_))
-        && locker.create(VERDICT, &standing).is_ok_and(|is_first| is_first)
-    {
-        board.api.delete(&job.name).ok();
-    }
-    standing
-}
-
-/// Returns once their pods have stopped. With no way to the cluster, those find the request in the store.
-pub(crate) fn withdraw(jobs: &[KubernetesJob], signal: Signal) -> io::Result<()> {
-    let reached: Vec<_> = jobs
-        .iter()
-        .filter_map(|job| Some((board(job).filter(|board| board.answers())?, &job.name)))
-        .collect();
-    for (board, name) in &reached {
-        board.api.delete(name)?;
-        if signal == Signal::INT {
-            board.api.kill_pods(name)?;
-        }
-    }
-    let began = Instant::now();
-    for (board, name) in reached {
-        let mut pause = Duration::from_millis(50);
-        while let Some(pod) = board.api.list(Kind::Pod, name)?.first() {
-            let grace = Duration::from_secs(
-                pod["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or_default(),
-            );
-            if began.elapsed() > grace + LONGEST_CLEAN_UP {
-                return Err(io::Error::other(format!(
-                    "Kubernetes is still stopping pod {}",
-                    pod["metadata"]["name"]
-                )));
-            }
-            std::thread::sleep(pause);
-            pause = (pause * 3 / 2).min(Duration::from_secs(1));
-        }
-    }
-    Ok(())
 }

@@ -11,6 +11,10 @@ use super::manifests::{EVICTED, FIRST_NODE, MIN_NODES};
 pub const DEATHS: &str = "deaths";
 /// And why the job has failed, which outlasts its objects.
 pub const VERDICT: &str = "verdict";
+/// The first thing that a pod of the job stores there.
+pub const BEGUN: &str = "bulletins/0";
+/// Past its grace period, a pod that is still there has lost its node.
+const OVERDUE: SignedDuration = SignedDuration::from_secs(60);
 /// How late a shared volume may show the outcome of a job that has ended well.
 const LATE_FILES: SignedDuration = SignedDuration::from_secs(45);
 /// A registry's words for an image that no further try will bring.
@@ -138,26 +142,34 @@ fn hindrance(pod: &Value, warning: Option<&str>) -> Result<Option<String>, Box<F
     Ok(Some(format!("{reason}: {message}")))
 }
 
-/// `warning` gives an object's latest, by its name.
+/// `warning` gives an object's latest, by its name. Once a job `has_begun`, one pod that cannot start does not end it.
 pub(super) fn standing<'a>(
     jobs: &[&Value],
     pods: &[&Value],
     warning: impl Fn(&str) -> Option<&'a str>,
     now: Timestamp,
+    has_begun: bool,
 ) -> Standing {
     let name = |object: &Value| text(&object["metadata"]["name"]).to_owned();
-    let count = |phase: &str| pods.iter().filter(|pod| pod["status"]["phase"] == phase).count();
+    let is_stuck =
+        |pod: &Value| time(&pod["metadata"]["deletionTimestamp"]).is_some_and(|due| now > due + OVERDUE);
+    let count =
+        |phase: &str| pods.iter().filter(|pod| pod["status"]["phase"] == phase && !is_stuck(pod)).count();
+    let deaths = || pods.iter().filter_map(|pod| Death::of(pod));
     let Some(first) = jobs.first() else {
-        return match count("Running") {
-            0 => Standing::Cancelled("its Job was deleted, or ended with no word from its pods".into()),
+        return match (count("Running"), has_begun) {
+            (0, true) => Standing::Cancelled("its Job was deleted".into()),
+            (0, false) => Standing::Failed(Failure {
+                detail: "It was deleted, or it failed with nobody watching. `oarlock doctor` tries a job, and says why.".into(),
+                ..Failure::new(FailureKind::Startup, "its Job is gone, and no pod of it had started Oarlock")
+            }),
             // They are still storing their last checkpoint.
             _ => Standing::Running,
         };
     };
     if let Some(why) = jobs.iter().find_map(|job| condition(job, "Failed", "True")) {
         let words = format!("its Job failed ({}): {}", text(&why["reason"]), text(&why["message"]));
-        let deaths = pods.iter().filter_map(|pod| Death::of(pod));
-        let death = deaths
+        let death = deaths()
             .filter(|death| death.failure.kind != FailureKind::Preempted)
             .max_by_key(|death| death.time);
         return Standing::Failed(
@@ -170,13 +182,24 @@ pub(super) fn standing<'a>(
             "its pods ended without recording an outcome; do they see the same store?".into(),
         );
     }
-    let mut reasons = Vec::new();
+    let (mut reasons, mut failures) = (Vec::new(), Vec::new());
     for pod in pods.iter().filter(|pod| pod["status"]["phase"] == "Pending") {
         match hindrance(pod, warning(&name(pod))) {
             Ok(reason) => reasons.extend(reason),
-            Err(failure) => return Standing::Failed(*failure),
+            Err(failure) => failures.push(*failure),
         }
     }
+    failures
+        .extend(deaths().map(|death| death.failure).filter(|failure| failure.kind == FailureKind::Startup));
+    if let Some(failure) = failures.first().filter(|_| !has_begun) {
+        return Standing::Failed(failure.clone());
+    }
+    let stuck =
+        "is on a node that does not answer, and is replaced once that is deleted or marked out of service";
+    reasons.extend(pods.iter().filter(|pod| is_stuck(pod)).map(|pod| format!("pod {} {stuck}", name(pod))));
+    reasons.extend(
+        failures.iter().map(|it| format!("{}: {}", it.message, it.detail.lines().last().unwrap_or_default())),
+    );
     if count("Running") + count("Succeeded") >= number(&first["metadata"]["annotations"][MIN_NODES]) as usize
     {
         return Standing::Running;
@@ -222,6 +245,21 @@ mod tests {
         ] {
             assert_eq!(ended(status.clone(), end).map(|failure| failure.kind), Some(kind), "{status}");
         }
+    }
+
+    #[test]
+    fn a_job_that_has_begun_waits_out_a_bad_pod_and_names_a_lost_node() {
+        let job = json!({"metadata": {"annotations": {MIN_NODES: "1"}}});
+        let of = |pod: &Value, has_begun| standing(&[&job], &[pod], |_| None, Timestamp::MAX, has_begun);
+        let waiting = json!({"reason": "ErrImagePull", "message": "401 Unauthorized"});
+        let denied =
+            json!({"status": {"phase": "Pending", "containerStatuses": [{"state": {"waiting": waiting}}]}});
+        assert!(matches!(of(&denied, false), Standing::Failed(_)));
+        assert!(
+            matches!(of(&denied, true), Standing::Waiting(reason) if reason.contains("401 Unauthorized"))
+        );
+        let lost = json!({"metadata": {"deletionTimestamp": "2027-01-01T00:00:00Z"}, "status": {"phase": "Running"}});
+        assert!(matches!(of(&lost, true), Standing::Waiting(reason) if reason.contains("does not answer")));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! A job as a resource of one of Kubeflow's operators. Its pods run what a Job's would.
 
-use oarlock_types::Operator;
+use oarlock_types::{Operator, variables};
 use serde_json::{Map, Value, json};
 
 use super::manifests::{Manifests, merge};
@@ -84,6 +84,9 @@ impl Manifests<'_> {
             "numProcPerNode": self.needs.ranks_per_node,
             "resourcesPerNode": container["resources"],
         });
+        // Its runtime starts a failed container again, which must not be taken for a new run.
+        let uid = json!({"fieldRef": {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}});
+        merge(&mut trainer, json!({"env": [{"name": variables::POD_OWNER, "valueFrom": uid}]}));
         merge(&mut trainer, size);
         let patch = json!({"template": {"spec": {"replicatedJobs": [job]}}});
         Ok(json!({

@@ -11,7 +11,8 @@ use crate::{Group, Needs};
 pub const HOME: &str = "/oarlock";
 /// The exit status of a pod that is to be replaced.
 pub const EVICTED: i32 = 143;
-const KILLED: i32 = 137;
+/// Python and Oarlock end so when another pod would do no better.
+const HOPELESS: [i32; 2] = [1, 2];
 pub(super) const OURS: (&str, &str) = ("app.kubernetes.io/managed-by", "oarlock");
 /// Labels all of a job's objects with the name of the first.
 pub(super) const JOB: &str = "oarlock/job";
@@ -22,8 +23,8 @@ const CONTAINER: &str = "oarlock";
 const STORING: u64 = 30;
 /// With a hash, a role and a pod's number, a host's name stays within its 63 bytes.
 const LONGEST_SLUG: usize = 32;
-/// A pod that replaces the last one allowed records why the job has failed.
-const SPARE_PODS: u32 = 1;
+/// The steward counts retries. These stand in for pods that a node fails to start, and record why the job has failed.
+const SPARE_PODS: u32 = 3;
 const OF_POD: [&str; 4] = ["containers", "restartPolicy", "hostname", "subdomain"];
 const OF_CONTAINER: [&str; 5] = ["name", "image", "command", "args", "workingDir"];
 
@@ -184,7 +185,10 @@ impl Manifests<'_> {
     }
 
     pub(super) fn template(&self, pod: Value) -> Value {
-        json!({"metadata": {"labels": self.labels(), "annotations": self.profile.annotations}, "spec": pod})
+        // That sidecar would keep a pod running for ever, and Kubeflow's namespaces add it by default.
+        let mut labels = json!({"sidecar.istio.io/inject": "false"});
+        merge(&mut labels, self.labels());
+        json!({"metadata": {"labels": labels, "annotations": self.profile.annotations}, "spec": pod})
     }
 
     fn job(&self, group: &Group, first_node: u32) -> Result<Value, String> {
@@ -196,10 +200,7 @@ impl Manifests<'_> {
         let mut template = self.template(pod);
         template["metadata"]["annotations"][FIRST_NODE] = first_node.to_string().into();
         let name = if first_node == 0 { self.name.into() } else { format!("{}-{}", self.name, group.role) };
-        let on_exit = |action, operator, status| {
-            let statuses = json!({"containerName": CONTAINER, "operator": operator, "values": [status]});
-            json!({"action": action, "onExitCodes": statuses})
-        };
+        let on_exit = |action, statuses: &[i32]| json!({"action": action, "onExitCodes": {"containerName": CONTAINER, "operator": "In", "values": statuses}});
         // An elastic job may lose pods without end, and its coordinator knows when that is too much.
         let is_elastic = self.needs.min_nodes < self.needs.max_nodes;
         let replacements = if is_elastic { u32::MAX } else { self.needs.retries.saturating_add(SPARE_PODS) };
@@ -215,8 +216,8 @@ impl Manifests<'_> {
                 "maxFailedIndexes": 0,
                 "podFailurePolicy": {"rules": [
                     {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-                    on_exit("Ignore", "In", EVICTED),
-                    on_exit("FailJob", "NotIn", KILLED),
+                    on_exit("Ignore", &[EVICTED]),
+                    on_exit("FailJob", &HOPELESS),
                 ]},
                 "ttlSecondsAfterFinished": self.profile.keep as u64,
                 "template": template,

@@ -5,8 +5,9 @@ mod board;
 mod fate;
 mod kubeflow;
 mod manifests;
+mod scheduler;
 
 pub use self::api::Api;
-pub(crate) use self::board::{standing, withdraw};
-pub use self::fate::{DEATHS, Death, VERDICT};
+pub use self::fate::{BEGUN, DEATHS, Death, VERDICT};
 pub use self::manifests::{EVICTED, HOME, Manifests, job_name, shares, yaml};
+pub(crate) use self::scheduler::{standing, withdraw};

@@ -1,6 +1,7 @@
 //! A job on its way to a cluster, and once it is there.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -23,6 +24,8 @@ pub(crate) struct Errand {
     pub(crate) cargo: Cargo,
     /// Its code, for nodes that do not see this machine's disk.
     pub(crate) files: Vec<PathBuf>,
+    /// The submitter's, for pods that have none of these names. A task has them in its spec.
+    pub(crate) variables: BTreeMap<String, String>,
     /// Nothing is started.
     pub(crate) is_preview: bool,
     /// The preview is this operator's resource, and all that it needs is stored.

@@ -11,10 +11,11 @@ use oarlock_backends::Schedulers;
 use oarlock_backends::slurm::last_words;
 use oarlock_os::off_loop;
 use oarlock_store::{JobView, Run, Scheduler, Take};
-use oarlock_types::{Event, Failure, FailureKind, Outcome, Queued, Signal};
+use oarlock_types::{Event, Failure, FailureKind, KubernetesJob, Outcome, Queued, Signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
+use super::kubernetes::HURRY;
 use super::{Cluster, Escort, Handed, Seat};
 use crate::Error;
 use crate::supervisor::Interrupt;
@@ -59,11 +60,13 @@ impl Cluster {
         let mut ending = Box::pin(watcher.until_paced(began, pause, |now| {
             let job = now.job(id)?;
             observe(job);
+            // A quota's refusal has another pod's name in it each time.
+            let gist = |reason: &str| reason.split('"').step_by(2).collect::<String>();
             let reason =
-                job.waiting.as_ref().filter(|reason| !reason.is_empty() && **reason != *told.borrow());
+                job.waiting.as_ref().filter(|reason| !reason.is_empty() && gist(reason) != *told.borrow());
             if let Some((reason, queued)) = reason.zip(queued.as_ref()) {
                 self.live.say(format!("{} waits in {queued}: {reason}", job.task));
-                told.replace(reason.clone());
+                told.replace(gist(reason));
             }
             let take =
                 job.takes.iter().find(|take| take.generation == generation && take.outcome.is_some())?;
@@ -136,9 +139,13 @@ impl Cluster {
         signal: Signal,
         (run, generation, id): (Run, u32, String),
     ) -> Result<(), String> {
-        if matches!(job, Queued::Kubernetes(_)) {
+        if let Queued::Kubernetes(KubernetesJob { name, .. }) = job.clone() {
             // A pod gets SIGTERM for an eviction too, and learns the difference from the store.
-            off_loop(move || run.ask_to_cancel(generation, &id)).await.ok();
+            let ask = move || match signal {
+                Signal::INT => run.pods(&name).put_bytes(HURRY, b""),
+                _ => run.ask_to_cancel(generation, &id),
+            };
+            off_loop(ask).await.ok();
         }
         let (reply, answer) = oneshot::channel();
         self.withdrawals.borrow_mut().push(Withdrawal(job, signal, reply));

@@ -1,5 +1,6 @@
 //! `oarlock launch` on a cluster.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ use oarlock_backends::Needs;
 use oarlock_backends::slurm::Work;
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Run, Store};
-use oarlock_types::{Event, Installation, JobSpec, Location, Outcome, Program, Signal};
+use oarlock_types::{Event, Installation, JobSpec, Location, Outcome, Program, Signal, variables};
 
 use super::slurm::Site;
 use super::{Cargo, Cluster, Errand, SOURCES, Seat, Venue, keep_sources};
@@ -40,6 +41,15 @@ impl Launch {
         }
     }
 
+    /// Those of the shell's that the script has in quotes.
+    fn named_variables(&self) -> BTreeMap<String, String> {
+        let Program::Script { path, .. } = &self.spec.program else { return BTreeMap::new() };
+        let source = std::fs::read_to_string(path).unwrap_or_default();
+        let words =
+            source.split(['"', '\'']).filter(|word| !word.is_empty() && !variables::is_of_machine(word));
+        words.filter_map(|name| Some((name.into(), std::env::var(name).ok()?))).collect()
+    }
+
     async fn errand(&self, cluster: &Cluster, run: Run, is_preview: bool) -> Result<Errand, Error> {
         let mut needs = self.needs();
         if let Some(submitter) = cluster.kubernetes() {
@@ -53,6 +63,7 @@ impl Launch {
             directory: std::env::current_dir()?,
             cargo: Cargo::Launch(self.args.clone(), self.spec.clone().into()),
             files: vec![run.batch_directory(0).join(SOURCES)],
+            variables: self.named_variables(),
             is_preview,
             export: None,
             run,
@@ -94,7 +105,11 @@ pub fn launch(launch: Launch, detached: bool) -> Result<Option<Launched>, Error>
     } else {
         None
     };
-    keep_sources(script.as_deref(), &directory, &run.batch_directory(0).join(SOURCES))?;
+    keep_sources(
+        script.as_deref(),
+        Some(&*directory).filter(|it| launch.venue.sees(it)),
+        &run.batch_directory(0).join(SOURCES),
+    )?;
     run.claim_generation(0)?;
     let journal = Journal::begin_script(&run, &launch.spec.name, retries);
     oarlock_os::block_on(async {

@@ -177,10 +177,8 @@ fn fit(spec: &mut JobSpec, posting: &Posting, nodes: u32) -> Result<(), Error> {
     let policy = &mut spec.policy;
     if !(policy.min_nodes..=policy.max_nodes).contains(&nodes) {
         if matches!(spec.gang, None | Some(Gang::TensorFlow(_))) {
-            let (name, wanted) = (&spec.name, counted(policy.max_nodes, "task"));
-            return Err(Error::Refused(format!(
-                "{name} needs an srun of {wanted}, and this one has {nodes}"
-            )));
+            let (name, wanted) = (&spec.name, counted(policy.max_nodes, "node"));
+            return Err(Error::Refused(format!("{name} needs {wanted}, and {nodes} were started")));
         }
         (policy.min_nodes, policy.max_nodes) = (nodes, nodes);
         if let Program::Task(call) = &mut spec.program {

@@ -19,10 +19,12 @@ fn may_hold_modules(dir: &Path) -> bool {
         && !["pyvenv.cfg", "conda-meta"].iter().any(|marker| dir.join(marker).exists())
 }
 
-/// Writes the script, and the Python files below its directory and `directory`: each as path, NUL, size, NUL, bytes.
-pub(crate) fn keep_sources(script: Option<&Path>, directory: &Path, to: &Path) -> io::Result<()> {
+/// Writes the script and, for nodes that share `directory`, the Python files below that and beside the script: each as
+/// path, NUL, size, NUL, bytes.
+pub(crate) fn keep_sources(script: Option<&Path>, directory: Option<&Path>, to: &Path) -> io::Result<()> {
     let script = script.and_then(|script| script.canonicalize().ok());
-    let roots = script.iter().filter_map(|script| script.parent()).chain([directory]);
+    let roots =
+        script.iter().filter_map(|script| script.parent()).filter(|_| directory.is_some()).chain(directory);
     let mut dirs: VecDeque<PathBuf> = roots.flat_map(Path::canonicalize).collect();
     let (mut files, mut seen, mut entries) = (Vec::from_iter(script.clone()), HashSet::new(), 0);
     while let Some(dir) = dirs.pop_front().filter(|_| entries < MOST_ENTRIES) {

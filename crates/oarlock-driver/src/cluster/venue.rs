@@ -1,10 +1,12 @@
 //! The cluster that a profile names, and what it means for a job's size and its key.
 
+use std::path::Path;
 use std::time::Duration;
 
 use oarlock_backends::Needs;
+use oarlock_backends::kubernetes::shares;
 use oarlock_backends::slurm::Allocation;
-use oarlock_store::{Backend, Profile};
+use oarlock_store::{Backend, Profile, uses};
 use oarlock_types::{KubernetesProfile, SlurmProfile, variables};
 
 use super::slurm::SlurmVenue;
@@ -51,6 +53,17 @@ impl Venue {
         self.slurm().is_some()
     }
 
+    pub(crate) fn sees(&self, path: &Path) -> bool {
+        if let Self::Kubernetes(_, profile) = self { shares(profile, path) } else { true }
+    }
+
+    /// Those that the profile sets in a pod.
+    pub(crate) fn variables(&self) -> Vec<serde_json::Value> {
+        let Self::Kubernetes(_, profile) = self else { return Vec::new() };
+        let all = profile.container.get("env").and_then(|env| env.as_array()).into_iter().flatten();
+        all.map(|each| each["name"].clone()).filter(|name| name.is_string()).collect()
+    }
+
     /// For each node of a gang that asks for none.
     pub fn gpus(&self) -> Option<u32> {
         match self {
@@ -76,13 +89,21 @@ impl Venue {
         self.slurm().is_none_or(|venue| venue.has_own_python() || !venue.profile.setup.is_empty())
     }
 
+    /// That of the pods' Python, if it is on a volume and not in their image.
+    pub(crate) fn mounted_environment(&self) -> Option<&Path> {
+        let Self::Kubernetes(_, profile) = self else { return None };
+        Path::new(&profile.python).ancestors().nth(2).filter(|prefix| shares(profile, prefix))
+    }
+
     /// For the cache's key: what the nodes may have otherwise than this machine, if anything.
     pub(crate) fn environment(&self) -> Option<String> {
         let all = match self {
             Self::Slurm(venue) => venue.environment()?,
             Self::Kubernetes(_, profile) => {
                 let of_container = ["env", "envFrom", "volumeMounts"].map(|key| profile.container.get(key));
-                serde_json::json!([profile.python, of_container, profile.pod.get("volumes")]).to_string()
+                let libraries = self.mounted_environment().map(uses::installed_in);
+                serde_json::json!([profile.python, libraries, of_container, profile.pod.get("volumes")])
+                    .to_string()
             }
         };
         Some(blake3::hash(all.as_bytes()).to_hex()[..32].into())

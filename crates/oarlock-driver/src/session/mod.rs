@@ -56,6 +56,7 @@ struct Address {
     queues: bool,
     /// They run in pods, which get neither this machine's files nor its variables.
     in_pods: bool,
+    pod_variables: Vec<serde_json::Value>,
 }
 
 struct Driver {
@@ -176,6 +177,7 @@ impl Driver {
                 },
                 queues: venue.as_ref().is_some_and(Venue::queues),
                 in_pods: venue.as_ref().is_some_and(|venue| !venue.is_near()),
+                pod_variables: venue.as_ref().map(Venue::variables).unwrap_or_default(),
             },
             caller,
             store,

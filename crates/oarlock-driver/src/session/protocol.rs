@@ -45,6 +45,7 @@ pub(super) enum Request {
         run: String,
         image: Option<Image>,
         images: Vec<Image>,
+        env: BTreeMap<String, String>,
     },
     /// What `oarlock doctor` finds without a job.
     Examine {},
@@ -131,6 +132,9 @@ pub(super) struct Scope {
     /// How many jobs stand above it.
     pub(super) depth: u32,
     pub(super) no_cache: bool,
+    /// The parent's, on a cluster.
+    #[serde(default)]
+    pub(super) stint: u32,
 }
 
 /// A task, as it is at the moment of a call.

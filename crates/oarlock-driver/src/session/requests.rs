@@ -56,7 +56,7 @@ impl Driver {
                 Json::Null
             }
             Request::Settle {} => json!(self.settle().await),
-            Request::Defer { run, image, images } => json!(self.defer(&run, image, images).await?),
+            Request::Defer { run, image, images, env } => json!(self.defer(&run, image, images, env).await?),
             Request::Examine {} => {
                 json!(OptionFuture::from(self.kubernetes().map(|it| it.examine(&store))).await)
             }
@@ -157,6 +157,15 @@ impl Driver {
         let name = submitter.image(run, task.image.take(), task.cache, may_build).await?;
         // A tag may stand for other libraries tomorrow.
         task.cache &= name.contains('@');
+        let mounted = self.cluster.as_ref().and_then(|cluster| cluster.venue.mounted_environment());
+        if let Some(unseen) = mounted.filter(|prefix| task.cache && !prefix.exists()) {
+            task.cache = false;
+            self.live.say(format!(
+                "{} is not cached, since a change in {} cannot be seen from here",
+                task.name,
+                unseen.display()
+            ));
+        }
         task.parts.insert("image".into(), name.rsplit('@').next().unwrap_or_default().into());
         Ok(name)
     }

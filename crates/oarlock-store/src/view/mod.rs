@@ -63,8 +63,6 @@ pub struct RunView {
     /// The job in which that function runs, or will.
     #[serde(skip)]
     pub queued_driver: Option<Queued>,
-    #[serde(skip)]
-    pub(crate) has_pods: bool,
     /// These two are filled in by `describe`.
     pub inputs: Option<serde_json::Value>,
     pub result: Option<serde_json::Value>,

@@ -335,7 +335,6 @@ impl RunReader {
             generation: number,
             waiting,
             queued_driver: awaited.map(|(job, _)| job.clone()),
-            has_pods: self.standings.keys().any(|place| matches!(place, Queued::Kubernetes(_))),
             inputs: None,
             result: None,
             error,

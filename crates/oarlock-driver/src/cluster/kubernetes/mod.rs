@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use oarlock_backends::kubernetes::{Api, Manifests, job_name, shares, yaml};
 use oarlock_os::off_loop;
@@ -26,6 +27,9 @@ use crate::Error;
 use crate::display::Live;
 use crate::supervisor::Interrupt;
 
+/// In a job's locker, it says that the user has run out of patience with its ranks.
+pub(crate) const HURRY: &str = "hurry";
+const QUOTA_PAUSE: Duration = Duration::from_secs(2);
 /// A volume at one of these would hide the image's own programs.
 const SYSTEM: [&str; 8] = ["/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/local", "/var"];
 
@@ -199,15 +203,19 @@ impl Submitter {
         &self,
         errand: Errand,
         room: OwnedSemaphorePermit,
-    ) -> Result<(Seat, Option<Lease>), Error> {
+        stop: &mut impl AsyncFnMut() -> Interrupt,
+    ) -> Result<Option<(Seat, Option<Lease>)>, Error> {
         let (run, job, task) = (errand.run.clone(), errand.job.clone(), errand.needs.name.clone());
         let name = job_name(&task, &job, errand.generation);
         let objects = self.manifests(&errand, &name)?;
         if errand.is_preview {
             if errand.export.is_some() {
                 self.send(errand, &name, None).await?;
+            } else if let Some(root) = self.source_at()? {
+                let (store, most) = (run.store.location.local.clone(), self.profile.max_source);
+                off_loop(move || oarlock_image::source::pack(&root, &store, most)).await?;
             }
-            return Ok((Seat::Preview(Some(yaml(&objects).map_err(Error::Refused)?)), None));
+            return Ok(Some((Seat::Preview(Some(yaml(&objects).map_err(Error::Refused)?)), None)));
         }
         let shown = match &errand.cargo {
             Cargo::Task(commission) => Some(tail::Shown::new(&commission.spec, &commission.prefix)),
@@ -216,8 +224,21 @@ impl Submitter {
         };
         let (api, shared) = (self.api().await?.clone(), self.shared(&run.id.id));
         self.send(errand, &name, Some(&api)).await?;
-        let (theirs, its_name) = (api.clone(), name.clone());
-        let place = off_loop(move || theirs.create(&its_name, objects)).await.map_err(|error| {
+        let created = loop {
+            let (api, name, objects) = (api.clone(), name.clone(), objects.clone());
+            match off_loop(move || api.create(&name, objects)).await {
+                Err(error) if error.to_string().contains("exceeded quota") => {
+                    if shared.told.replace("quota".into()) != "quota" {
+                        self.live.say(format!("{task} waits: {error}"));
+                    }
+                    if tokio::time::timeout(QUOTA_PAUSE, stop()).await.is_ok() || self.room.is_closed() {
+                        return Ok(None);
+                    }
+                }
+                created => break created,
+            }
+        };
+        let place = created.map_err(|error| {
             let needs_role = self.heritage.is_some() && error.kind() == std::io::ErrorKind::PermissionDenied;
             let hint = if needs_role { examine::POD_ACCOUNT } else { "" };
             Error::Refused(format!("{error}\n{hint}").trim_end().into())
@@ -227,7 +248,7 @@ impl Submitter {
         if shown.is_none_or(|shown| tail.add(&job, shown)) {
             self.live.say(format!("{task} is {place}"));
         }
-        Ok((Seat::Queue(place), Some(Lease { api, name, job, tail: tail.clone(), _room: room })))
+        Ok(Some((Seat::Queue(place), Some(Lease { api, name, job, tail: tail.clone(), _room: room }))))
     }
 
     pub(super) async fn hand_over(
@@ -250,10 +271,10 @@ impl Submitter {
         let Some(room) = room else { return Ok(None) };
         let (told, task) = (self.shared(&errand.run.id.id).told.clone(), errand.needs.name.clone());
         self.submitting.send_modify(|count| *count += 1);
-        let submitted = self.submit(errand, room).await;
+        let submitted = self.submit(errand, room, &mut stop).await;
         self.submitting.send_modify(|count| *count -= 1);
-        let (seat, lease) = submitted
-            .map_err(|error| Error::Refused(format!("{task} cannot run on {}: {error}", self.name)))?;
+        let refusal = |error| Error::Refused(format!("{task} cannot run on {}: {error}", self.name));
+        let Some((seat, lease)) = submitted.map_err(refusal)? else { return Ok(None) };
         let interrupt = futures_util::FutureExt::now_or_never(stop());
         Ok(Some(Handed { seat, escort: Escort::Pods(lease.map(Box::new)), told, interrupt }))
     }

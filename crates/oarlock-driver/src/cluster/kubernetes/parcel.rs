@@ -1,5 +1,6 @@
 //! What a job's pods find in the store, and how each makes it its own.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -21,6 +22,7 @@ pub(crate) struct Parcel {
     pub(crate) generation: u32,
     pub(crate) job: String,
     pub(crate) nodes: u32,
+    pub(crate) variables: BTreeMap<String, String>,
     directory: PathBuf,
     files: Vec<String>,
 }
@@ -35,9 +37,19 @@ pub(super) fn send_file(parcels: &Locker, file: &Path) -> io::Result<()> {
 
 impl Parcel {
     pub(super) fn new(errand: Errand, heritage: Heritage) -> Self {
-        let Errand { cargo, generation, job, needs, directory, files, .. } = errand;
+        let Errand { cargo, generation, job, needs, directory, files, variables, .. } = errand;
         let (version, files) = (VERSION.into(), files.iter().map(|file| name_of(file)).collect());
-        Self { version, heritage, cargo, generation, job, nodes: needs.max_nodes, directory, files }
+        Self {
+            version,
+            heritage,
+            cargo,
+            generation,
+            job,
+            nodes: needs.max_nodes,
+            variables,
+            directory,
+            files,
+        }
     }
 
     pub(crate) fn find(parcels: &Locker, name: &str) -> Result<Option<Self>, Error> {

@@ -36,13 +36,9 @@ impl SlurmVenue {
             .collect();
         let prefixes =
             venv.as_deref().into_iter().chain(python.as_ref().and_then(|python| python.ancestors().nth(2)));
-        let libraries = prefixes.flat_map(|prefix| std::fs::read_dir(prefix.join("lib"))).flatten().flatten();
         let images = container.iter().map(PathBuf::from).filter(|word| word.is_file());
-        let stamps: Vec<_> = libraries
-            .map(|each| each.path().join("site-packages"))
-            .chain(images)
-            .map(|path| uses::modified(&path))
-            .collect();
+        let stamps: Vec<_> =
+            prefixes.map(uses::installed_in).chain(images.map(|path| uses::modified(&path))).collect();
         let all = format!("{:?}", (setup, venv, container, python, &gpus, stamps.concat()));
         (self.has_own_python() || !setup.is_empty() || !gpus.is_empty()).then_some(all)
     }

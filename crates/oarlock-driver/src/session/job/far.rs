@@ -49,6 +49,7 @@ impl Life {
                 is_whole_run: !matches!(run.kind, Kind::Workflow | Kind::Borrowed),
             })),
             files: task.files.clone(),
+            variables: Default::default(),
             is_preview: run.is_dry(),
             export: run.export,
         };

@@ -226,10 +226,8 @@ impl Life {
         call: &Arguments,
         inbox: &mut mpsc::UnboundedReceiver<Interrupt>,
     ) -> Result<Ending, Error> {
-        let run = &self.run.watcher.run;
         if self.job.parent.is_some() {
-            let (theirs, generation, job) = (run.clone(), self.run.generation, self.job.id.clone());
-            match off_loop(move || theirs.claim_job(generation, &job)).await? {
+            match self.claim().await? {
                 None => self.record_call(call),
                 Some(holder) => return self.follow_other_driver(holder).await,
             }
@@ -243,6 +241,28 @@ impl Life {
             Ok(ready) => self.execute(call, ready, inbox).await,
             Err(ending) => Ok(ending),
         }
+    }
+
+    /// Returns a process to wait for, unless the job is this driver's. The drivers of its parent's earlier stints are gone, so
+    /// a job that they had not yet handed to the cluster is this stint's.
+    async fn claim(&self) -> Result<Option<oarlock_types::ProcessId>, Error> {
+        let (generation, stint) = (self.run.generation, self.submission.scope.stint);
+        let claim = |name: String| {
+            let run = self.run.watcher.run.clone();
+            off_loop(move || run.claim_job(generation, &name))
+        };
+        if stint == 0 {
+            return Ok(claim(self.job.id.clone()).await?);
+        }
+        let now = self.run.watcher.read(self.submitted).await?;
+        let takes = now.job(&self.job.id).map_or(&[][..], |job| &job.takes);
+        let is_out = takes
+            .iter()
+            .any(|it| it.generation == generation && (it.queued.is_some() || it.is_recorded || it.has_run()));
+        if is_out {
+            return Ok(Some(self.driver.caller.clone()));
+        }
+        Ok(claim(format!("{}.{stint}", self.job.id)).await?)
     }
 
     async fn follow_other_driver(&self, holder: oarlock_types::ProcessId) -> Result<Ending, Error> {

@@ -1,5 +1,6 @@
 //! The parts of a run that a cluster has, and that go on without this driver.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -62,6 +63,7 @@ impl Driver {
         id: &str,
         image: Option<Image>,
         images: Vec<Image>,
+        variables: BTreeMap<String, String>,
     ) -> Result<(), Error> {
         let Some(((run, origin), cluster)) =
             self.run(id).and_then(|run| Some((run.clone(), run.origin.clone()?))).zip(self.cluster.as_ref())
@@ -71,7 +73,8 @@ impl Driver {
         let (stored, generation) = (run.watcher.run.clone(), run.generation);
         let (directory, file) = (origin.directory.clone(), stored.batch_directory(generation).join(SOURCES));
         let files = vec![file.clone()];
-        off_loop(move || keep_sources(origin.file.as_deref(), &origin.directory, &file)).await?;
+        let shared = Some(origin.directory).filter(|it| cluster.venue.sees(it));
+        off_loop(move || keep_sources(origin.file.as_deref(), shared.as_deref(), &file)).await?;
         run.calls_stored(u64::MAX).await;
         let mut needs = Needs::plain(&run.name, 1, 1, Duration::from_secs(15));
         if let Some(submitter) = cluster.kubernetes() {
@@ -93,6 +96,7 @@ impl Driver {
             directory,
             cargo: Cargo::Drive,
             files,
+            variables,
             is_preview: false,
             export: None,
         };

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::process::Stdio;
 use std::time::Duration;
 
+use oarlock_backends::kubernetes::{Api, BEGUN};
 use oarlock_os::off_loop;
 use oarlock_types::Signal;
 
@@ -24,7 +25,7 @@ async fn outlive_all() {
 impl Pod {
     pub(super) async fn drive(&mut self) -> Result<Exit, Error> {
         let (run, locker) = (self.run.clone(), self.bulletins.0.clone());
-        let is_again = !off_loop(move || locker.create("begun", &oarlock_os::new_secret()?)).await?;
+        let is_again = !off_loop(move || locker.create(BEGUN, &oarlock_os::new_secret()?)).await?;
         if !is_again {
             settled(&run, PATIENCE).await;
         }
@@ -40,6 +41,14 @@ impl Pod {
         let Some(output) =
             self.unless_evicted(off_loop(move || child.wait_with_output())).await.transpose()?
         else {
+            let (theirs, name, profile) =
+                (run.clone(), self.orders.job.clone(), self.parcel.heritage.profile.clone());
+            // With its Job deleted, no pod will come to see the workflow's jobs through.
+            let cancel_if_deleted = move || match Api::of_profile(&profile)?.has(&name)? {
+                true => Ok(()),
+                false => theirs.ask_to_cancel(before.generation + 1, ""),
+            };
+            off_loop(cancel_if_deleted).await.ok();
             if is_cancelled(&run, before.generation + 1, "").await {
                 settled(&run, PATIENCE).await;
             }

@@ -19,6 +19,21 @@ use crate::{Error, Launched};
 const LAST_LOGS: Duration = Duration::from_secs(3);
 /// No time limit makes a job here go round in circles, and evictions are not its doing.
 const IDLE_STINTS: u32 = u32::MAX;
+/// This many evictions in a row for want of memory or disk on its node are its doing after all.
+const MOST_CROWDED_OUT: usize = 5;
+
+fn outgrown(past: &Take) -> Option<Outcome> {
+    let is_pressure = |failure: &&Failure| failure.message.contains("low on resource");
+    let mut latest =
+        past.attempts.iter().rev().map_while(|attempt| attempt.failure.as_ref().filter(is_pressure));
+    let detail =
+        format!("That has happened {MOST_CROWDED_OUT} times in a row. Ask for what it needs in `resources`.");
+    let failure = latest.clone().nth(MOST_CROWDED_OUT - 1).and(latest.next().cloned())?;
+    Some(Outcome::Failed {
+        attempt: past.attempts.last().map(|last| last.attempt),
+        failure: Failure { detail, ..failure },
+    })
+}
 
 impl Pod {
     /// `earlier` is the run of the stint that was posted last.
@@ -58,7 +73,7 @@ impl Pod {
     pub(super) async fn lead(&mut self) -> Result<Exit, Error> {
         let exit = |has_succeeded| if has_succeeded { Exit::Done } else { Exit::Failed };
         let (mut number, earlier) = match self.bulletins.latest().await? {
-            Some((_, Bulletin::Over { has_succeeded })) if !self.orders.is_export => {
+            Some((_, Bulletin::Over { has_succeeded })) if !self.is_reused => {
                 return Ok(exit(has_succeeded));
             }
             Some((number, Bulletin::Over { .. })) => (number + 1, None),
@@ -66,14 +81,11 @@ impl Pod {
             None => (0, None),
         };
         let (is_replacement, charge) = (earlier.is_some(), self.charge(earlier).await?);
-        let seen_through = self.see_through(&charge, &mut number, is_replacement).await;
-        // After an error of the store's, as in a long outage, another pod can go on.
-        let outcome = seen_through.or_else(|error| match error {
-            Error::Refused(_) => Ok(Some(charge.end(Outcome::unable(&error)))),
-            error => Err(error),
-        });
-        let Some(outcome) = outcome.inspect_err(|error| say(&format!("error: {error}"))).unwrap_or_default()
-        else {
+        let outcome = match self.see_through(&charge, &mut number, is_replacement).await {
+            Err(error @ Error::Refused(_)) => Some(charge.end(Outcome::unable(&error))),
+            outcome => outcome?,
+        };
+        let Some(outcome) = outcome else {
             charge.journal.close().await.ok();
             return Ok(Exit::Evicted);
         };
@@ -110,7 +122,9 @@ impl Pod {
                 charge.depart(&past, past.term, found.as_ref().map(|it| it.0), found.clone().map(|it| it.1));
                 (past, cause) = (charge.past().await?, found);
             }
-            if let Some(outcome) = history::exhausted(&past, &charge.policy, IDLE_STINTS) {
+            if let Some(outcome) =
+                history::exhausted(&past, &charge.policy, IDLE_STINTS).or_else(|| outgrown(&past))
+            {
                 return Ok(Some(charge.end(outcome)));
             } else if self.is_leaving {
                 return Ok(None);

@@ -11,7 +11,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use oarlock_backends::kubernetes::{EVICTED, HOME, VERDICT};
+use oarlock_backends::kubernetes::{BEGUN, EVICTED, HOME, VERDICT};
 use oarlock_backends::slurm::Step;
 use oarlock_os::off_loop;
 use oarlock_store::{Profile, Run, Store};
@@ -22,7 +22,7 @@ use self::bulletins::Bulletins;
 use self::place::Place;
 use super::crew::Crew;
 use crate::Error;
-use crate::cluster::kubernetes::Parcel;
+use crate::cluster::kubernetes::{HURRY, Parcel};
 use crate::cluster::posting::{Receipt, Terms, VERSION, Word};
 use crate::cluster::{Cargo, Posted, Posting, SOURCES};
 
@@ -52,6 +52,8 @@ struct Pod {
     parcel: Parcel,
     place: Place,
     bulletins: Bulletins,
+    /// The bulletins are those of all uses of an export, so one that ends a run may be old.
+    is_reused: bool,
     signals: UnboundedReceiver<Signal>,
     /// It has had SIGTERM.
     is_leaving: bool,
@@ -63,6 +65,8 @@ enum Exit {
     Done = 0,
     /// It takes the Job with it.
     Failed = 1,
+    /// Another pod may do better, and the Job counts this one.
+    Troubled = 75,
     /// Another pod is to take its place.
     Evicted = EVICTED as isize,
 }
@@ -85,52 +89,74 @@ pub fn serve(orders: Orders, installation: Installation) -> Result<i32, Error> {
     let scratch = oarlock_os::Scratch::create(Some(PathBuf::from(HOME)).filter(|home| home.is_dir()))?;
     set_variable(variables::POD, Some(&scratch.path));
     set_variable(variables::OWN_JOB, Some(&orders.job));
+    if !rustix::process::geteuid().is_root() {
+        // An image has no entry for most users, and libraries want a name and a home.
+        set_variable("USER", std::env::var_os("USER").or(Some("oarlock".into())));
+        set_variable(
+            "HOME",
+            std::env::var_os("HOME").filter(|home| home != "/").or(Some(scratch.path.clone().into())),
+        );
+    }
     let location = Location { is_crowded: true, ..Profile::default().location()? };
-    // An outage is waited out, and a lack of credentials is not.
-    let store = match Store::open(location.clone()) {
-        Err(oarlock_store::Error::Io(error)) if error.kind() != ErrorKind::PermissionDenied => {
-            Store::attach(location)?
-        }
-        opened => opened?,
-    };
-    let run = store.run(orders.run.clone());
-    let locker = run.pods(&orders.job);
+    let run = Store::attach(location.clone())?.run(orders.run.clone());
+    let owner = std::env::var(variables::POD_OWNER).unwrap_or_default();
+    let bulletins = Bulletins(run.pods(&format!("{}{owner}", orders.job)));
+    let (locker, is_reused) = (bulletins.0.clone(), orders.is_export && owner.is_empty());
     let exit = oarlock_os::block_on(async {
         // As a container's first process, it would not hear SIGTERM without a handler.
-        let mut signals = oarlock_os::signals(&[Signal::TERM, Signal::INT])?;
+        let (mut signals, home) = (oarlock_os::signals(&[Signal::TERM, Signal::INT])?, scratch.path.clone());
         let parcel = tokio::select! {
-            parcel = fetch(&orders, &run, scratch.path.clone()) => parcel?,
+            parcel = async { reach(location).await?; fetch(&orders, &run, &bulletins, home.clone()).await } => parcel?,
             _ = signals.recv() => return Ok(Exit::Evicted),
         };
         let Some(parcel) = parcel else { return Ok(Exit::Done) };
+        let unset = parcel.variables.iter().filter(|(name, _)| std::env::var_os(name).is_none());
+        unset.for_each(|(name, value)| set_variable(name, Some(value)));
         set_variable(variables::ON, Some(&parcel.heritage.profile_name));
-        let (place, bulletins, home) =
-            (Place::take(&orders, &parcel)?, Bulletins(locker.clone()), scratch.path.clone());
+        let (place, is_leaving) = (Place::take(&orders, &parcel)?, false);
         let mut pod =
-            Pod { orders, installation, home, run, parcel, place, bulletins, signals, is_leaving: false };
+            Pod { orders, installation, home, run, parcel, place, bulletins, is_reused, signals, is_leaving };
         match (&pod.parcel.cargo, pod.place.node_rank) {
             (Cargo::Drive, _) => pod.drive().await,
             (_, 0) => pod.lead().await,
             _ => pod.follow().await,
         }
     })?;
-    // The pod's own log goes with the pod.
-    let tell = |error: &Error| {
-        locker.create(VERDICT, &Standing::Failed(Failure::new(FailureKind::Startup, error.to_string()))).ok();
-    };
-    Ok(exit.inspect_err(tell)? as i32)
+    Ok(match exit {
+        Ok(exit) => exit,
+        Err(Error::Refused(cause)) => {
+            // The pod's own log goes with the pod.
+            locker.create(VERDICT, &Standing::Failed(Failure::new(FailureKind::Startup, cause.clone()))).ok();
+            return Err(Error::Refused(cause));
+        }
+        // As in a long outage of the store.
+        Err(error) => (super::say(&format!("error: {error}")), Exit::Troubled).1,
+    } as i32)
+}
+
+/// An outage is waited out by the requests that follow, and a lack of credentials is not.
+async fn reach(location: Location) -> Result<(), Error> {
+    match off_loop(|| Store::open(location)).await {
+        Err(oarlock_store::Error::Io(error)) if error.kind() != ErrorKind::PermissionDenied => Ok(()),
+        opened => Ok(opened.map(drop)?),
+    }
 }
 
 /// `None` if the job has ended, and its parcel is gone.
-async fn fetch(orders: &Orders, run: &Run, home: PathBuf) -> Result<Option<Parcel>, Error> {
-    let (parcels, bulletins) = (run.parcels(orders.is_export), Bulletins(run.pods(&orders.job)));
+async fn fetch(
+    orders: &Orders,
+    run: &Run,
+    bulletins: &Bulletins,
+    home: PathBuf,
+) -> Result<Option<Parcel>, Error> {
+    let (parcels, locker) = (run.parcels(orders.is_export), bulletins.0.clone());
     let (name, store) = (orders.job.clone(), run.store.clone());
     let unpacked = off_loop(move || match Parcel::find(&parcels, &name)? {
         Some(mut parcel) => parcel.unpack(&store, &parcels, &home).map(|()| Some(parcel)),
         None => Ok(None),
     });
     match unpacked.await? {
-        None if bulletins.latest().await?.is_none() => Err(Error::Refused(format!(
+        None if off_loop(move || locker.bytes(BEGUN)).await?.is_none() => Err(Error::Refused(format!(
             "this pod finds no job of run {} in {}; it sees another store than its submitter did, or the run was removed",
             run.id.id, run.store.location.place
         ))),
@@ -147,6 +173,10 @@ struct Heard {
 }
 
 impl Pod {
+    fn join_timeout(&self) -> Duration {
+        Duration::try_from_secs_f64(self.parcel.heritage.profile.join_timeout).unwrap_or_default()
+    }
+
     fn sources(&self) -> PathBuf {
         self.home.join(SOURCES)
     }
@@ -169,8 +199,6 @@ impl Pod {
             cpus,
             name: self.orders.job.clone(),
         };
-        let join_timeout =
-            Duration::try_from_secs_f64(self.parcel.heritage.profile.join_timeout).unwrap_or_default();
         let posting = Posting {
             work,
             version: VERSION.into(),
@@ -178,7 +206,7 @@ impl Pod {
             location: (*run.store.location).clone(),
             prefix,
             receipt: self.home.join(format!("receipt.{number}")),
-            pod: Some((step, join_timeout)),
+            pod: Some((step, self.join_timeout())),
         };
         let Installation { python, package } = self.installation.clone();
         let words =
@@ -203,7 +231,12 @@ impl Pod {
                     let asked = tokio::time::timeout(STORE_PATIENCE, super::is_cancelled(&run, generation, job));
                     heard.cancel |= asked.await.unwrap_or_default();
                 }
-                () = tokio::time::sleep(REPEAT), if self.is_leaving => {}
+                () = tokio::time::sleep(REPEAT), if self.is_leaving || heard.cancel => {
+                    let locker = self.bulletins.0.clone();
+                    if heard.cancel && off_loop(move || locker.bytes(HURRY)).await.is_ok_and(|it| it.is_some()) {
+                        crew.tell(Word::Kill);
+                    }
+                }
                 news = &mut news, if !heard.cancel && !heard.later_bulletin => heard = news,
             }
             match heard {
