@@ -1,5 +1,6 @@
 """A namespace of tests/beds/cloud, in which a project's commands have the documented Role and no more."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import psutil
 import yaml
 from harness import BIN, until
 from stores import BucketStore
@@ -100,8 +102,8 @@ class Namespace:
         return json.loads(self.kubectl("get", kinds, "-o", "json"))["items"]
 
     def pod(self, host):
-        """The name of the running pod with that host name."""
-        running = (pod for pod in self.get("pods") if pod["status"]["phase"] == "Running")
+        """The name of the pod with that host name that has not ended. Its status may lag."""
+        running = (pod for pod in self.get("pods") if pod["status"]["phase"] in ("Pending", "Running"))
         return next(pod["metadata"]["name"] for pod in running if pod["spec"]["hostname"] == host)
 
     def evict(self, host):
@@ -110,10 +112,11 @@ class Namespace:
         self.kubectl("create", "--raw", path, "-f-", input=json.dumps(eviction))
 
     def processes(self, host, suits=lambda _: True):
-        found = self.project.processes(lambda env: env.get("HOSTNAME") == host)
-        return sorted(
-            (each for each in found if suits(each)), key=lambda each: (each.create_time(), each.pid)
-        )
+        found = []
+        for each in self.project.processes(lambda env: env.get("HOSTNAME") == host):
+            with contextlib.suppress(OSError, psutil.Error):
+                found += [each] * suits(each)
+        return found
 
     def kill(self, host):
         """As when the kernel kills a whole container."""

@@ -32,7 +32,8 @@ def weights(project):
 @pytest.mark.parametrize(
     "options",
     [
-        *STRATEGIES,
+        # Each takes a minute. ZeRO 2 saves what ZeRO 1 does, and ZeRO 0 is resumed at other sizes below.
+        *(each for each in STRATEGIES if each.get("stage") not in (0, 2)),
         {"strategy": "ddp", "accumulate": 2, "precision": "fp16", "workers": 2},
         {"strategy": "horovod", "op": "adasum"},
     ],

@@ -182,7 +182,7 @@ def test_help_comes_from_the_signature_and_the_docstring(project):
         ("main(1)", "flow.py main", 'put that call under `if __name__ == "__main__":`'),
         ("import nothing_here", "flow.py main", "No module named 'nothing_here'"),
         ("", "nope.py main", "cannot open nope.py: No such file or directory"),
-        ("", "--on hpc flow.py main --steps 1", 'there is no profile "hpc"; there is local'),
+        ("", "--on hpc flow.py main --steps 1", 'there is no profile "hpc"; there is kubernetes, local'),
     ],
 )
 def test_a_wrong_target_is_a_wrong_call(project, more, args, message):

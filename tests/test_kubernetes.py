@@ -50,7 +50,7 @@ def test_a_workflow_s_code_files_and_values_reach_its_pods_and_no_secret_does(pr
             return dict(
                 files=sorted(str(each) for each in pathlib.Path().rglob("*") if each.is_file() and "pycache" not in str(each)),
                 read=[data.read_text(), open("conf/a.yaml").read(), helper.WORD],
-                variables=[os.environ.get(name) for name in ("TOKEN", "OF_PROGRAM", "OF_" + "SHELL".strip())] + [helper.RATE],
+                variables=[os.environ["TOKEN"].upper(), os.environ["OF_PROGRAM"], os.environ.get("of_shell".upper()), helper.RATE],
                 peer=socket.gethostbyname(f"{host}.{host[:-2]}.{os.environ['NAMESPACE']}.svc.cluster.local") == os.environ["MASTER_ADDR"],
                 shm=shutil.disk_usage("/dev/shm").total > 2**30,
             )
@@ -91,7 +91,7 @@ def test_a_workflow_s_code_files_and_values_reach_its_pods_and_no_secret_does(pr
     assert seen == {
         "files": sent.split(),
         "read": ["data/ignored", "conf/a.yaml", "first"],
-        "variables": ["hunter2", "set", None, "0.5"],
+        "variables": ["HUNTER2", "set", None, "0.5"],
         "peer": True,
         "shm": True,
     }

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import threading
+from pathlib import Path
 
 import pytest
 from harness import until
@@ -43,7 +44,8 @@ def failures(project):
 def test_a_rank_or_an_agent_restarts_inside_its_pod(project, cluster):
     run, hosts = start(project, retries=2)
     pods = [cluster.pod(host) for host in hosts]
-    cluster.processes(hosts[1], lambda each: "oarlock._rank.task" in " ".join(each.cmdline()))[-1].kill()
+    inside = f"\t{project.notes('up', rank=1)[0]['pid']}\nNSpgid"
+    cluster.processes(hosts[1], lambda each: inside in Path(f"/proc/{each.pid}/status").read_text())[0].kill()
     project.notes("up", 2, number=1)
     cluster.processes(hosts[1], lambda each: each.name() == "oarlock-agent")[0].kill()
     project.notes("up", 2, number=2)

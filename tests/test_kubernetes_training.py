@@ -1,10 +1,12 @@
 """Real training in real pods."""
 
+import json
+import re
 from pathlib import Path
 
 import pytest
 from harness import BIN
-from test_examples import check_fashion_pipeline, check_finetuning, check_keras
+from test_examples import FASHION, copy
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.frameworks]
 
@@ -27,16 +29,51 @@ def test_training_ends_with_the_same_bits_after_its_first_pod_is_evicted(project
     assert len(project.notes("step", rank=0)) == 18
 
 
-def test_the_fashion_pipeline(project, cluster):
-    check_fashion_pipeline(project)
+def test_the_fashion_pipeline_trains_plots_and_reruns_only_what_changed(project, cluster):
+    flow = copy(project, "fashion_pipeline.py")
+    args = "main", "--data", FASHION, "--hp.steps=50"
+    first = project.result(*args)
+    assert first["result"]["trained"]["accuracies"][-1] > 0.7
+    [attempt] = first["jobs"][0]["attempts"]
+    assert (attempt["world_size"], attempt["starts"][0]["mode"]) == (2, "forked")
+    flow.write_text(flow.read_text().replace('marker="o"', 'marker="s"'))
+    second = project.result(*args)
+    assert [(job["cached"], job["miss"]) for job in second["jobs"]] == [
+        (True, []),
+        (False, ["function plot changed"]),
+    ]
+
+    project.oarlock("get", "last", "out")
+    assert (project.dir / "out/accuracy.png").read_bytes().startswith(b"\x89PNG")
+    check = """
+        import flow, torch
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+        flow.network().load_state_dict(torch.load("out/weights.pt"))
+        print([event.value for event in EventAccumulator("out/tensorboard").Reload().Scalars("test accuracy")])
+    """
+    logged = json.loads(project.run("python", project.write("check.py", check)).out)
+    assert logged == pytest.approx(first["result"]["trained"]["accuracies"])
 
 
-def test_keras(project, cluster):
-    check_keras(project)
-
-
-def test_finetuning(project, cluster):
+def test_finetuning_follows_its_job_and_deletes_it(project, cluster):
     models = BIN.parent / "models"
     variables = {"HF_HOME": str(models), "HF_HUB_OFFLINE": "1"}
     cluster.profile(pod={"serviceAccountName": "oarlock"}, shared=[models], variables=variables, keep=1)
-    check_finetuning(project)
+    copy(project, "finetune.py")
+    run = project.result("main", "--data", FASHION, "--samples", 768, "--epochs", 2)
+    assert run["result"]["accuracy"] > 0.5
+    assert "epoch 1: mean evaluation loss" in run["result"]["log"]
+
+
+def test_keras_trains_on_a_chief_and_a_worker(project, cluster):
+    copy(project, "keras_fashion.py")
+    args = "main", "--data", FASHION, "--hp.steps=50"
+    assert project.result(*args)["result"]["accuracy"] > 0.6
+    # The loss is summed over the workers, so two that trained apart would each print their own.
+    losses = [
+        re.findall(r" loss: (\S+)", project.oarlock("logs", "last", "--rank", rank).out) for rank in (0, 1)
+    ]
+    assert (len(losses[0]), losses[0]) == (2, losses[1])
+    assert project.result(*args)["jobs"][0]["cached"]
+    project.oarlock("get", "last", "out")
+    assert (project.dir / "out/model/saved_model.pb").exists()

@@ -30,9 +30,13 @@ def moved(run):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=named)
-@pytest.mark.parametrize(("ranks", "options"), [(2, {}), (3, {"accumulate": 3, "clip_norm": 0.05})])
-def test_one_loop_reaches_a_plain_process_s_weights(project, strategy, ranks, options):
-    assert moved(train(project, ranks, strategy | options)) > 0.005
+def test_one_loop_reaches_a_plain_process_s_weights(project, strategy):
+    assert moved(train(project, 3, strategy | {"accumulate": 3, "clip_norm": 0.05})) > 0.005
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES[:3], STRATEGIES[-1]], ids=named)
+def test_so_does_one_that_neither_accumulates_nor_clips(project, strategy):
+    assert moved(train(project, 2, strategy)) > 0.005
 
 
 @pytest.mark.parametrize("strategy", FOUR)

@@ -107,7 +107,7 @@ class Job(Generic[R]):
                     cause = decode(ending["value"], storage)
                 raise TaskFailed(
                     ending["report"], failure["kind"], failure["rank"], failure["node"], ending["job"]
-                ) from cause
+                ) from (cause if isinstance(cause, BaseException) else None)
             case "cancelled":
                 raise Cancelled(ending["report"] or f"job {self.id} of {ending['task']} was cancelled")
         raise DryRunEnds

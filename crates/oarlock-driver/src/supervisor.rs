@@ -67,6 +67,8 @@ pub(crate) struct Supervision<'a> {
     new: BTreeSet<u32>,
     /// Node 0 was lost, and all start again once the others have left.
     is_regrouping: bool,
+    /// Another node has heard how the last attempt ended the job, and may leave before node 0 has recorded that.
+    is_decided: bool,
     cancelled: Option<Signal>,
     kill_agents_at: Option<Instant>,
     end: Option<Result<Outcome, Error>>,
@@ -89,6 +91,7 @@ impl<'a> Supervision<'a> {
             attempt: None,
             new: BTreeSet::new(),
             is_regrouping: false,
+            is_decided: false,
             cancelled: None,
             kill_agents_at: None,
             end: None,
@@ -192,6 +195,9 @@ impl<'a> Supervision<'a> {
                 (self.finished.value, self.finished.uses) = (value, uses)
             }
             Notice::Event(Event::Ended { outcome }) if index == 0 => self.conclude(Ok(outcome)),
+            Notice::Event(Event::Ended {
+                outcome: Outcome::Succeeded { .. } | Outcome::Failed { attempt: Some(_), .. },
+            }) => self.is_decided = true,
             // An agent that is stopped, and not dead, is only found by its silence.
             Notice::Event(Event::Ended { outcome: Outcome::Failed { attempt: None, failure } })
                 if failure.kind == FailureKind::NodeLost && failure.node.is_none() && self.end.is_none() =>
@@ -201,6 +207,7 @@ impl<'a> Supervision<'a> {
             }
             Notice::Event(Event::AttemptStarted { attempt, nodes, .. }) if index == 0 => {
                 self.attempt = Some((attempt, nodes));
+                self.is_decided = false;
                 self.new.clear();
             }
             Notice::Event(Event::AttemptEnded { failure, again: true, uses_retry, .. }) if index == 0 => {
@@ -263,7 +270,7 @@ impl<'a> Supervision<'a> {
     fn replace(&mut self, index: u32, how: &str) {
         if index == 0 {
             self.lose_coordinator(how);
-        } else if self.end.is_none() && self.cancelled.is_none() && !self.is_regrouping {
+        } else if self.end.is_none() && self.cancelled.is_none() && !self.is_regrouping && !self.is_decided {
             if self.may_replace() {
                 self.start(index);
             } else if (self.working.len() as u32) < self.plan.first.job.policy.min_nodes {

@@ -85,8 +85,9 @@ impl Remote {
 
     fn explain(&self, error: OciDistributionError) -> io::Error {
         let cause = oarlock_types::innermost(&error);
-        let is_refusal =
-            ["authorized", "denied", "authentication"].iter().any(|word| cause.to_lowercase().contains(word));
+        let is_refusal = ["authorized", "denied", "authentication", "code: 401", "code: 403"]
+            .iter()
+            .any(|word| cause.to_lowercase().contains(word));
         let hint =
             if is_refusal { format!("; try `docker login {}`", self.name.registry()) } else { String::new() };
         let kind = if is_refusal { io::ErrorKind::PermissionDenied } else { io::ErrorKind::Other };
