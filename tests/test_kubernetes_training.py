@@ -17,13 +17,13 @@ def test_training_ends_with_the_same_bits_after_its_first_pod_is_evicted(project
     hold = 'while history["steps"] == 5 and place.attempt == 0 and "hold" in sys.argv: checkpoints.step()\n        '
     project.write("train.py", text.replace("checkpoints.step()\n", f"{hold}checkpoints.step()\n"))
     project.launch("--on=local", "--nproc-per-node=2", "train.py", "{}")
-    unbroken = project.notes("end")[0]["weights"]
+    unbroken = {note["rank"]: note["weights"] for note in project.notes("end")}
     project.forget_notes()
     run = project.start("oarlock", "launch", "--nnodes=2", "train.py", "{}", "hold")
     project.notes("step", 2, step=5)
     cluster.evict(f"{project.show()['jobs'][0]['kubernetes_job']}-0")
     run.finish()
-    assert [note["weights"] for note in project.notes("end")] == [unbroken] * 2
+    assert {note["rank"]: note["weights"] for note in project.notes("end", 2)} == unbroken
     first, second = project.attempts()
     assert (first["failure"]["kind"], second["training"]["restored_from"]) == ("preempted", "store")
     assert len(project.notes("step", rank=0)) == 18
