@@ -189,7 +189,8 @@ def test_apt_s_packages_go_through_buildah_and_cuda_brings_a_python(project, reg
     files = {
         "bin/python3": python,
         f"bin/python{short}": python,
-        f"lib/python{short}/_sysconfigdata__linux_x86_64-linux-gnu.py": "# system configuration generated and used by the sysconfig module\nbuild_time_vars = {}\n",
+        f"lib/python{short}/_sysconfigdata__linux_x86_64-linux-gnu.py": "# system configuration generated and used by the sysconfig module\n"
+        "build_time_vars = {}\n",
     }
     with tarfile.open(archive := project.base / "python.tar.gz", "w:gz") as tar:
         for name, text in files.items():
