@@ -1,8 +1,10 @@
 """Other projects' trainers, written as their users write them, and the directory that their checkpoints go to."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import reserved_port, until
 
@@ -73,8 +75,11 @@ def test_state_reaches_the_bucket_while_the_job_runs_and_a_log_grows(project):
     project.start("oarlock", "run", "flow.py", "main", env={"WAITS": "1"})
     project.notes("up", 2)
     until(lambda: any("/state/lists/" in key for key in project.store.sizes("runs")), "the state")
-    for each in project.processes():
-        each.kill()
+    # All are stopped first, or the last would end by themselves on seeing the first die.
+    for stop in psutil.Process.suspend, psutil.Process.kill:
+        for each in project.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                stop(each)
     until(lambda: not project.processes(), "the machine to be lost")
     project.store.move_to_another_machine()
     project.oarlock("resume", "last")
