@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
-PATIENCE = 120
+# Only a bound on a hang: three trainings at once on two cores take 100 s.
+PATIENCE = 300
 # Inherited values of these would hide faults or change the results.
 CLEARED = ("PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "OARLOCK_", "PET_", "PYTEST_")
 
