@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from gang import launched
+from gang import Gang, launched
 from timing import BIN, Row, medians
 
 KILLS = 3
@@ -31,8 +31,25 @@ def recovery(trials: int) -> Iterator[Row]:
             return times
 
         ours, theirs = medians(trials, measure, "oarlock", "torchrun")
-        name, ratio = f"SIGKILL to the next finished step, {ranks} ranks", theirs / ours
-        yield name, f"{ours:.3f} s", f"torchrun {theirs:.2f} s", f"{ratio:.0f}x faster (20x)", ratio >= 20
+        yield recovery_row(ours, theirs, f", {ranks} ranks")
+
+
+def kill_in_turn(gang: Gang) -> list[float]:
+    """On several nodes, the time from each kill to the next finished step."""
+    times = []
+    ranks = gang.reach_after(gang.started)
+    for kill in range(KILLS):
+        time.sleep(TRAINING)
+        killed = time.monotonic()
+        os.kill(ranks[kill].pid, signal.SIGKILL)
+        ranks = gang.reach_after(killed)
+        times.append(max(step.time for step in ranks) - killed)
+    return times
+
+
+def recovery_row(ours: float, theirs: float, suffix: str = "") -> Row:
+    name, ratio = f"SIGKILL to the next finished step{suffix}", theirs / ours
+    return name, f"{ours:.3f} s", f"torchrun {theirs:.2f} s", f"{ratio:.0f}x faster (20x)", ratio >= 20
 
 
 def start(trials: int) -> Iterator[Row]:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gang import SCRIPT, Gang
-from launching import KILLS, TRAINING
+from launching import KILLS, kill_in_turn, recovery_row
 from timing import BIN, Row, medians
 
 IMAGE = "localhost:5000/base"
@@ -110,21 +109,14 @@ def _start(subject: str) -> list[float]:
 
 def _recover(subject: str) -> list[float]:
     with tempfile.TemporaryDirectory() as name:
-        directory, times = Path(name), []
+        directory = Path(name)
         flags = ["--nnodes=2", "--nproc-per-node=2", f"--max-restarts={4 * KILLS}"]
         script = [str(SCRIPT), f"{name}/progress", str(10**9)]
         meeting = ["--monitor-interval=0.01", "--rdzv-backend=c10d", "--rdzv-endpoint=bare-0.bare:29400"]
         _write_profile(directory)
         _write_job(directory, 2, [str(BIN / "torchrun"), *flags, *meeting, *script])
         with _submitted(directory, ["launch", *flags, *script] if subject == "oarlock" else None, 4) as gang:
-            ranks = gang.reach_after(gang.started)
-            for kill in range(KILLS):
-                time.sleep(TRAINING)
-                killed = time.monotonic()
-                os.kill(ranks[kill].pid, signal.SIGKILL)
-                ranks = gang.reach_after(killed)
-                times.append(max(step.time for step in ranks) - killed)
-        return times
+            return kill_in_turn(gang)
 
 
 def _resolve(trials: int) -> float:
@@ -161,7 +153,6 @@ def kubernetes(trials: int) -> Iterator[Row]:
             more <= 2,
         )
     ours, theirs = medians(max(trials // 2, 1), _recover, "oarlock", "torchrun")
-    name, ratio = "SIGKILL to the next finished step", theirs / ours
-    yield name, f"{ours:.3f} s", f"torchrun {theirs:.2f} s", f"{ratio:.0f}x faster (20x)", ratio >= 20
+    yield recovery_row(ours, theirs)
     seconds = _resolve(trials)
     yield "All of `run --dry-run` with an unchanged `Image`", f"{seconds:.2f} s", "", "(1 s)", seconds < 1

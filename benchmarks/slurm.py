@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gang import SCRIPT, Gang
-from launching import KILLS, TRAINING
+from launching import KILLS, kill_in_turn, recovery_row
 from timing import BIN, Row, medians
 
 BY_HAND = """#!/bin/bash
@@ -78,23 +77,8 @@ def slurm(trials: int) -> Iterator[Row]:
             yield f"{name}, {how}", f"{times[ours]:.2f} s", beside, f"{ratio:.1f}x faster (1x)", ratio > 1
 
     def recover(subject: str) -> list[float]:
-        times = []
         with submitted(subject, 10**9, restarts=4 * KILLS) as gang:
-            ranks = gang.reach_after(gang.started)
-            for kill in range(KILLS):
-                time.sleep(TRAINING)
-                killed = time.monotonic()
-                os.kill(ranks[kill].pid, signal.SIGKILL)
-                ranks = gang.reach_after(killed)
-                times.append(max(step.time for step in ranks) - killed)
-        return times
+            return kill_in_turn(gang)
 
     ours_s, theirs = medians(max(trials // 2, 1), recover, "launch", "sbatch")
-    ratio = theirs / ours_s
-    yield (
-        "SIGKILL to the next finished step",
-        f"{ours_s:.3f} s",
-        f"torchrun {theirs:.2f} s",
-        f"{ratio:.0f}x faster (20x)",
-        ratio >= 20,
-    )
+    yield recovery_row(ours_s, theirs)
