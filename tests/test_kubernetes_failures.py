@@ -145,6 +145,14 @@ def test_a_job_that_waits_shows_the_cluster_s_reason(project, cluster, settings,
     run.finish(1)
 
 
+def test_a_detached_job_that_cannot_get_its_image_is_ended_and_deleted_by_a_later_command(project, cluster):
+    cluster.profile(image=f"{BASE}:absent", keep=600)
+    project.flow(COUNTER)
+    project.oarlock("run", "--detach", "flow.py", "eat")
+    assert "cannot get its image" in project.oarlock("wait", "last", status=1).err
+    cluster.drain()
+
+
 def test_a_job_that_its_queue_suspends_goes_on_when_it_is_admitted_again(project, cluster):
     run, hosts = start(project)
     for is_suspended in True, False:
