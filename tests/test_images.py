@@ -146,9 +146,8 @@ def test_logins_come_from_docker_s_config_and_its_helpers(project, registry):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         host = f"127.0.0.1:{server.server_port}"
         flow(project, registry=registry.replace("localhost:5000", host))
-        project.write(
-            "../bin/docker-credential-test", """#!/bin/sh\necho '{"Username": "me", "Secret": "right"}'"""
-        ).chmod(0o755)
+        helper = f"""#!/bin/sh\ntest "$(cat)" = {host} && echo '{{"Username": "me", "Secret": "right"}}'"""
+        project.write("../bin/docker-credential-test", helper).chmod(0o755)
         project.env |= {
             "DOCKER_CONFIG": str(project.base),
             "PATH": f"{project.base}/bin:{project.env['PATH']}",
@@ -165,6 +164,7 @@ def test_logins_come_from_docker_s_config_and_its_helpers(project, registry):
         pushed = built(export(login(b"me:right")))
         assert layers(pushed.replace(host, "localhost:5000"))[:-2] == layers(BASE)
         assert f"{pushed}@sha256:" in export({"credHelpers": {host: "test"}}).out
+        assert "credential helper" in export({"credHelpers": {host: "absent"}}, status=2).err
         server.shutdown()
 
 

@@ -45,6 +45,12 @@ fn login(registry: &str) -> io::Result<RegistryAuth> {
                 (stdout + &stderr).trim()
             )))
         }
+        Err(
+            CredentialRetrievalError::HelperCommunicationError
+            | CredentialRetrievalError::MalformedHelperResponse,
+        ) => Err(io::Error::other(format!(
+            "the credential helper that Docker's config.json names for {registry} is missing or does not answer"
+        ))),
         Err(_) => Ok(RegistryAuth::Anonymous),
     }
 }
