@@ -13,13 +13,15 @@ ON_ONE_MACHINE := not s3 and not slurm and not kubernetes
 UNOPTIMISED := $(patsubst %,--config profile.release.package.oarlock-%.opt-level=0,agent backends cli driver image python store)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-rust test-s3 test-slurm quick-slurm test-kubernetes beds quick lint format bench bench-slurm \
+.PHONY: demo test test-all test-rust test-s3 test-slurm quick-slurm test-kubernetes beds quick lint format bench bench-slurm \
 	bench-kubernetes install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/survive.py
 
-test: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed test-rust
+# With every variant of the slow tests, of which `test` runs some.
+test-all: PYTEST_ARGS += --all-variants
+test test-all: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed test-rust
 	$(BIN)/pytest -n 3 -m '$(ON_ONE_MACHINE)' $(PYTEST_ARGS)
 
 test-rust: $(VENV)/.tools

@@ -11,6 +11,7 @@ from launching import imports, memory, recovery, start, step_time
 from pods import kubernetes
 from slurm import slurm
 from training import epoch, loading, prepared, table_memory
+from watching import logging, web_page
 from workflows import chain, fan, hand_over, listing
 
 
@@ -35,6 +36,8 @@ def main() -> None:
             kills,
             coordinator,
             frameworks,
+            logging,
+            web_page,
             slurm,
             kubernetes,
         )

@@ -46,6 +46,7 @@ def train(data: ol.File, epochs: int, kill_at: int | None) -> Weights:
             loss = nn.functional.cross_entropy(model(images), labels)
             torch.autograd.backward(loss)
             optimizer.step()
+            ol.log(loss=loss)
             progress["steps"] += 1
             if (place.attempt, place.rank, progress["steps"]) == (0, 3, kill_at):
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -65,4 +66,4 @@ def main(epochs: int = 4, kill_at: int = 73) -> bool:
 if __name__ == "__main__":
     if not main():
         raise SystemExit("the weights differ")
-    print("the weights match the unbroken run's, bit for bit; `oarlock show last` says what the failure cost")
+    print("the weights match the unbroken run's, bit for bit; `oarlock ui` shows what the failure cost")

@@ -15,7 +15,17 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(config, items):
+    def is_usual(item):
+        usually = item.get_closest_marker("usually")
+        return not usually or item.callspec.id in usually.args or config.getoption("all_variants")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+    items[:] = filter(is_usual, items)
+
+
 def pytest_addoption(parser):
+    parser.addoption("--all-variants", action="store_true", help="also those that `usually` leaves out")
     parser.addoption("--s3", action="store_true", help="keep the store on the S3 server of tests/beds/s3")
     parser.addoption("--slurm", action="store_true", help="this runs in the cluster of tests/beds/slurm")
     parser.addoption("--kubernetes", action="store_true", help="this runs in the cluster of tests/beds/cloud")

@@ -66,6 +66,7 @@ def steps_in(project):
 @pytest.mark.parametrize(
     "command", ["oarlock launch --nproc-per-node 2", "python", "torchrun --standalone --nproc-per-node 2"]
 )
+@pytest.mark.usually("oarlock launch --nproc-per-node 2")
 def test_a_path_keeps_the_newest_across_runs_in_open_files(project, script, command):
     project.write("kept/checkpoint-notes/mine", "")
     project.run(*command.split(), script(*saving(45, "keep=2")))
@@ -96,6 +97,7 @@ def flip(path):
     ],
     ids=["flipped", "short", "missing", "manifest", "torn"],
 )
+@pytest.mark.usually("flipped", "torn")
 def test_a_damaged_checkpoint_is_passed_over(project, script, pattern, harm, message):
     project.launch("--nproc-per-node=2", script(*saving(20)))
     harm(next(kept(project)[-1].glob(pattern)))

@@ -58,6 +58,7 @@ def finish(project, *runs):
 
 
 @pytest.mark.parametrize("whom", ["launcher", "agent", "rank", "rank by SIGTERM"])
+@pytest.mark.usually("launcher", "rank by SIGTERM")
 def test_a_warning_saves_and_restarts_with_no_retry_and_no_lost_step(project, whom):
     run = project.start("oarlock", "launch", "--nproc-per-node=3", "flow.py")
     rank = project.notes("up", 3)[1]["pid"]
@@ -95,6 +96,7 @@ def test_a_warning_during_a_save_waits_for_it(project):
 
 @pytest.mark.stores
 @pytest.mark.parametrize(("node", "how"), [(0, signal.SIGKILL), (1, signal.SIGKILL)])
+@pytest.mark.usually("0-9")
 def test_a_task_survives_the_loss_of_any_node(project, node, how):
     run = project.start("oarlock", "run", "flow.py", "fixed", env={"EVERY": "2"})
     agent = psutil.Process(project.notes("up", 2)[node]["pid"]).parent()
@@ -184,6 +186,7 @@ def network(root, project):
 
 @pytest.mark.parametrize("sizes", ["2:3", "1:3"])
 @pytest.mark.parametrize("number", [2, 0])
+@pytest.mark.usually("0-2:3")
 def test_a_node_that_is_cut_off_is_left_behind_and_taken_back(project, network, number, sizes):
     nodes = network.gang(sizes)
     until(lambda: project.show()["jobs"][0]["checkpoints"], "a checkpoint")
@@ -231,6 +234,7 @@ def test_a_coordinator_that_was_frozen_commits_nothing_more(project, network):
 
 
 @pytest.mark.parametrize("number", [2, 0])
+@pytest.mark.usually("0")
 def test_a_node_that_is_told_to_leave_saves_first(project, network, number):
     nodes = network.gang(every=10**6)
     nodes[number].process.terminate()

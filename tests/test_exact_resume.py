@@ -39,6 +39,7 @@ def weights(project):
     ],
     ids=named,
 )
+@pytest.mark.usually("ddp", "fsdp", "deepspeed-3", "horovod")
 def test_killed_at_any_moment_it_ends_with_the_same_bits(project, options):
     train(project, 3, options)
     unbroken = ends(project)
@@ -68,6 +69,7 @@ def test_killed_at_any_moment_it_ends_with_the_same_bits(project, options):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[:4], ids=named)
+@pytest.mark.usually("ddp", "fsdp")
 def test_at_other_sizes_each_sample_is_still_served_once(project, strategy):
     options = strategy | {"plain": True, "epochs": 2}
     train(project, 1, {"plain": True, "epochs": 2})

@@ -57,6 +57,7 @@ def starts(project):
 @pytest.mark.parametrize(
     ("args", "ranks"), [(["--nproc-per-node=2", "look.py", "--x"], 2), (["-m", "package.look"], 1)]
 )
+@pytest.mark.usually("args0-2")
 def test_a_forked_script_sees_what_it_sees_under_torchrun(project, args, ranks):
     for name in "look.py", "package/look.py":
         project.write(name, SURROUNDINGS)

@@ -36,6 +36,7 @@ DDP = """
     ],
     ids=["sleeps", "spins", "gil", "stopped"],
 )
+@pytest.mark.usually("gil", "stopped")
 def test_a_stall_ends_the_attempt_and_names_the_absent_rank(project, code, how):
     project.write("train.py", DDP)
     project.launch("--nproc-per-node=3", "--stall-timeout=3", "--max-restarts=1", "train.py", code)

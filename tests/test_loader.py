@@ -140,6 +140,7 @@ def test_bad_options(options, message):
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])
+@pytest.mark.usually("4")
 def test_a_metric_counts_each_sample_once(project, ranks):
     project.write(
         "job.py",

@@ -150,6 +150,7 @@ def two_machines(root):
     ["--node-rank={} --master-addr=head", "--rdzv-backend=c10d --rdzv-endpoint=head"],
     ids=["static", "c10d"],
 )
+@pytest.mark.usually("c10d")
 def test_machines_whose_names_resolve_late_or_never_still_train(project, two_machines, flags):
     project.write("train.py", SUM)
     hosts = project.write("hosts", "127.0.0.1 localhost\n")

@@ -35,11 +35,13 @@ def test_one_loop_reaches_a_plain_process_s_weights(project, strategy):
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES[:3], STRATEGIES[-1]], ids=named)
+@pytest.mark.usually("ddp")
 def test_so_does_one_that_neither_accumulates_nor_clips(project, strategy):
     assert moved(train(project, 2, strategy)) > 0.005
 
 
 @pytest.mark.parametrize("strategy", FOUR)
+@pytest.mark.usually("fsdp")
 def test_without_a_launcher(project, strategy):
     assert moved(project.run("python", ONE_LOOP, json.dumps({"strategy": strategy, "accumulate": 2}))) > 0.1
 
@@ -57,6 +59,12 @@ def test_without_a_launcher(project, strategy):
         {"strategy": "deepspeed", "config": {"zero_optimization": {"stage": 1}, "train_batch_size": "auto"}},
     ],
     ids=named,
+)
+@pytest.mark.usually(
+    "ddp-fp16-2-0.005",
+    "fsdp-bf16-0.02",
+    "horovod-fp16-0.005",
+    "deepspeed-{'zero_optimization': {'stage': 1}, 'train_batch_size': 'auto'}",
 )
 def test_options(project, options):
     assert moved(train(project, 2, options)) > 0.1
@@ -119,6 +127,7 @@ def test_an_unchanged_horovod_script_restarts(project):
         ("deepspeed", "no step"),
     ],
 )
+@pytest.mark.usually("ddp-bypass", "ddp-own seeds", "fsdp-no step", "horovod-unfreeze")
 def test_loops_that_would_go_wrong_silently_are_stopped(project, strategy, mistake):
     script = Path(__file__).parent / "scripts/mistakes.py"
     project.launch("--nproc-per-node", 2, script, strategy, mistake, env={"PYTHONPATH": str(project.dir)})
@@ -153,6 +162,7 @@ def test_sharded_ranks_that_take_different_branches_are_stopped(project, strateg
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[2:], ids=named)
+@pytest.mark.usually("deepspeed-2", "horovod")
 def test_unused_weights_stay_and_edits_last(project, strategy):
     project.write(
         "job.py",
@@ -239,6 +249,7 @@ def test_helpers(project):
 
 
 @pytest.mark.parametrize("strategy", FOUR)
+@pytest.mark.usually("ddp", "fsdp")
 def test_distribute_returns_the_trained_model(project, strategy):
     project.flow("""
         import torch
@@ -266,3 +277,5 @@ def test_distribute_returns_the_trained_model(project, strategy):
     """)
     assert project.result("main", "--strategy", strategy)["result"] == pytest.approx(3, abs=0.01)
     assert "epoch 7: mean evaluation loss 2.5" in project.oarlock("logs", "last").out
+    shown = project.oarlock("show", "last-distribute").out
+    assert "model    Linear(input: float32[4, 1]) -> float32[4, 1], with 2 parameters" in shown

@@ -137,6 +137,7 @@ def test_mirrored_strategy(project):
     ],
     ids=["killed", "raises", "hangs"],
 )
+@pytest.mark.usually("killed")
 def test_multi_worker_strategy_is_blamed_and_restarted_warm(project, env, kind):
     project.flow(CUSTOM)
     run = project.result("multi_worker", env=env)
@@ -191,6 +192,7 @@ FIT = """
 
 @frameworks
 @pytest.mark.parametrize(("workers", "legacy"), [(1, "0"), (2, "1")], ids=["keras-3", "tf-keras"])
+@pytest.mark.usually("tf-keras")
 def test_keras_fits_with_callbacks_resumes_and_is_a_result(project, workers, legacy):
     project.flow(FIT)
     slope, files = project.result("main", "--workers", workers, env={"TF_USE_LEGACY_KERAS": legacy})["result"]
@@ -237,6 +239,7 @@ JAX = """
     ],
     ids=["killed", "raises", "hangs"],
 )
+@pytest.mark.usually("killed")
 def test_jax_sums_and_trains_across_processes_and_restarts_warm(project, env, kind):
     project.flow(JAX)
     run = project.result("main", env=env)

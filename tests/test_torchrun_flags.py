@@ -76,6 +76,7 @@ def assert_alike(project, *command_lines, ranks, **options):
         ),
     ],
 )
+@pytest.mark.usually("args1-env1-3", "args3-env3-2", "args6-env6-2")
 def test_one_node_gives_the_same_variables_and_arguments(project, args, env, ranks):
     assert_alike(project, args, env=env, ranks=ranks)
 

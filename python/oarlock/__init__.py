@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from oarlock._gangs import Jax, Resources, TensorFlow, Torch
     from oarlock._image import Image
     from oarlock._job import Job
+    from oarlock._metrics import Curve, log
+    from oarlock._models.saving import load_model, save_model
     from oarlock._table import Table
     from oarlock._task import Task, Workflow, task, workflow
 else:
@@ -20,6 +22,8 @@ else:
         "_image": ("Image",),
         "_job": ("Job",),
         "_gangs": ("Jax", "Resources", "TensorFlow", "Torch"),
+        "_metrics": ("Curve", "log"),
+        "_models.saving": ("load_model", "save_model"),
         "_table": ("Table",),
         "_task": ("Task", "Workflow", "task", "workflow"),
     }
@@ -40,6 +44,7 @@ else:
 __all__ = [
     "Cancelled",
     "Context",
+    "Curve",
     "Dir",
     "Fatal",
     "File",
@@ -56,6 +61,9 @@ __all__ = [
     "Torch",
     "Workflow",
     "context",
+    "load_model",
+    "log",
+    "save_model",
     "task",
     "workflow",
 ]

@@ -77,8 +77,10 @@ class _Relay:
 class Driver:
     """The driver goes on without us, once this object or this process is gone, until its jobs have ended."""
 
-    def __init__(self, address: dict[str, str] | None = None, own_output: int | None = None) -> None:
-        """A rank has the `address` of the driver that started it."""
+    def __init__(
+        self, address: dict[str, str] | None = None, own_output: int | None = None, store: str | None = None
+    ) -> None:
+        """A rank has the `address` of the driver that started it, and a launched script only its job's `store`."""
         self.variables = variables()
         self._address = address
         self._is_pinned = address is not None
@@ -87,7 +89,8 @@ class Driver:
         self._threads = threading.local()
         self._lock = threading.Lock()
         if address is None:
-            self._start(own_output, None)
+            chosen = {b"OARLOCK_STORE": os.fsencode(store), b"OARLOCK_ON": b"local"} if store else {}
+            self._start(own_output, self.variables | chosen if store else None)
 
     def _start(self, own_output: int | None, env: dict[bytes, bytes] | None) -> None:
         self._surroundings = _surroundings()

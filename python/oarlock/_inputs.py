@@ -136,7 +136,7 @@ def store(inputs: Inputs, target: Runnable[..., object], contents: Contents) -> 
 
 def store_result(result: object, name: str, contents: Contents) -> tuple[Json, bool]:
     """The stored value, and whether it holds a job's handle."""
-    encoder, digester = Encoder(contents), Digester(contents)
+    encoder, digester = Encoder(contents, describes=True), Digester(contents)
     read(encoder, result, {"its result": result}, name)
     digest = digester.digest(result)
     if digester.parts or digester.sharing():

@@ -11,6 +11,7 @@ from oarlock._errors import Cancelled, DryRunEnds, OarlockError, TaskFailed
 
 if TYPE_CHECKING:
     from oarlock._client import Driver
+    from oarlock._metrics import Curve
     from oarlock._scope import Scope
 
 R = TypeVar("R", covariant=True)
@@ -143,6 +144,21 @@ class Job(Generic[R]):
                     )
             finally:
                 reader.kill()
+
+    def metrics(self, rank: int | None = None, system: bool = False) -> dict[str, "Curve"]:
+        """What it has logged so far, by name: each from `rank`, or from the lowest that logged it.
+
+        With `system`, also what Oarlock has measured of that rank.
+        """
+        from oarlock._metrics import Curve
+
+        if rank is not None and (type(rank) is not int or not 0 <= rank < 2**32):
+            raise ValueError(f"rank must be a whole number from 0, not {rank!r}")
+        self._driver.ask("flush", job=self.id)
+        return {
+            each["name"]: Curve(each["steps"], list(map(float, each["values"])), each["times"], each["rank"])
+            for each in self._driver.ask("metrics", job=self.id, rank=rank, system=bool(system))
+        }
 
     def cancel(self) -> None:
         """Stops the job in stages, and returns once it has ended. The jobs that it submitted go on."""

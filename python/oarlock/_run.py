@@ -41,6 +41,15 @@ def _terminate(_number: int, _frame: FrameType | None) -> None:
     raise Terminated
 
 
+def _numbers(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        if type(value) in (bool, int, float) and abs(value) < 2**63:
+            yield prefix + name, value
+        elif dataclasses.is_dataclass(type(value)) and prefix.count(".") < 4:
+            fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+            yield from _numbers(fields, f"{prefix}{name}.")
+
+
 class Run:
     def __init__(self, target: Runnable[..., object], kind: Kind, manner: Manner) -> None:
         place = {
@@ -76,6 +85,9 @@ class Run:
             "is_map": is_map,
             "no_cache": self._manner.no_cache,
             "profile": os.environ.get("OARLOCK_ON") or None,
+            "defaults": dict(
+                _numbers({each.name: each.default for each in target._signature.parameters.values()})
+            ),
         }
         self.scope.place["generation"] = self.scope.driver.ask(
             "begin",

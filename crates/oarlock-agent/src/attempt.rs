@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::rank::{Node, Rank, Stop};
 
-/// How long a restart waits for the last attempt's output to reach a slow store.
+/// How long a restart waits for the last attempt's output, or its metrics, to reach a slow store.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The attempt is over once it has dropped its end of `stop`.
@@ -37,7 +37,9 @@ impl Attempt {
                 () = run(&node, &assignment, &stopping) => {}
                 () = node.watch.keep(&node) => {}
                 () = node.state.keep_sending() => {}
+                () = node.meter.keep(&node, &assignment) => {}
             }
+            node.meter.end_attempt(FLUSH_PATIENCE).await;
             node.state.after_attempt().await;
             seen.set(node.keeper.end_attempt().map(|training| Event::Trained { attempt, training }));
             node.reports.send(&Report::Idle);

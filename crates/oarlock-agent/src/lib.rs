@@ -6,6 +6,7 @@ mod desk;
 mod follow;
 mod keeper;
 mod meeting;
+mod meter;
 mod node;
 mod output;
 mod products;

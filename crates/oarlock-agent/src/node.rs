@@ -11,6 +11,7 @@ use oarlock_types::{Event, Failure, FailureKind, NodeSpec, Notice, Outcome, Sign
 use crate::follow::Parting;
 use crate::keeper::Keeper;
 use crate::meeting::{self, Adrift, Found, Meeting};
+use crate::meter::Meter;
 use crate::output::Output;
 use crate::rank::{Node, Variables};
 use crate::requests::Request;
@@ -70,6 +71,7 @@ impl Agent {
         let (run, port) = (meeting.welcome.run.clone(), meeting.seat.port);
         self.notices.send(Notice::Joined { run, port, recorded: entry.run.is_some() });
 
+        let meter = Rc::new(Meter::new(entry.run.as_ref(), &entry.id, self.notices.clone())?);
         let desk = desk::open(spec)?;
         let (outcome, host) = loop {
             let Meeting { welcome, seat, reports, mut orders, route, mut host } = meeting;
@@ -80,6 +82,7 @@ impl Agent {
                 children: self.children.clone(),
                 pool: pool.clone(),
                 output: output.clone(),
+                meter: meter.clone(),
                 variables: Variables::new(
                     spec.clone(),
                     welcome.run.clone(),
@@ -87,6 +90,7 @@ impl Agent {
                     seat.port,
                     output.log_dir(),
                     state.path.clone(),
+                    meter.inbox(),
                 ),
                 lifelines: self.lifelines.clone(),
                 store: store.clone(),
@@ -137,7 +141,7 @@ impl Agent {
                 Err(outcome) => break (outcome, None),
             };
         };
-        state.close().await;
+        tokio::join!(state.close(), meter.stored());
         let Some((host, node)) = host else {
             self.record(&entry, Event::Ended { outcome });
             return Ok(());

@@ -7,10 +7,13 @@ mod launch;
 mod logs;
 mod lookup;
 mod ls;
+mod metrics;
+mod models;
 mod run;
 mod show;
 mod stacks;
 mod steer;
+mod ui;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -41,6 +44,12 @@ enum Command {
     Show(lookup::Query),
     /// Print what a run's ranks wrote
     Logs(logs::Args),
+    /// Print a run's metrics as CSV, or write them for TensorBoard
+    Metrics(metrics::Args),
+    /// List, describe, fetch or remove saved models
+    Models(models::Args),
+    /// Serve the web page of runs and models
+    Ui(ui::Args),
     /// Print where each rank of a running job is, with identical stacks grouped
     Stacks(lookup::Query),
     /// Copy a result with its files and arrays, or the weights of a checkpoint, into a directory
@@ -53,7 +62,7 @@ enum Command {
     Resume(run::ResumeArgs),
     /// Remove runs or jobs that have ended
     Rm(steer::RmArgs),
-    /// Free the data that no run and no cached result needs
+    /// Free the data that no run, cached result or model needs
     Gc(steer::GcArgs),
     /// Run a task at several numbers of nodes, and give its speed-up as a table, a CSV file and a plot
     Scale(run::ScaleArgs),
@@ -182,6 +191,9 @@ fn run(command: Command, line: &[OsString], installation: Installation) -> Resul
         Command::Ls(args) => ls::run(&args)?,
         Command::Show(args) => show::run(&args)?,
         Command::Logs(args) => logs::run(&args)?,
+        Command::Metrics(args) => metrics::run(&args)?,
+        Command::Models(args) => models::run(&args)?,
+        Command::Ui(args) => ui::run(&args)?,
         Command::Stacks(args) => stacks::run(&args)?,
         Command::Get(args) => get::run(&args)?,
         Command::Cancel(args) => steer::cancel(&args)?,

@@ -2,19 +2,25 @@
 
 use std::io::{self, Write};
 
+use oarlock_store::metrics::Metrics;
 use oarlock_store::{Account, AttemptView, JobView, RunView, Status};
 use oarlock_types::{FailureKind, NodeStart, Queued, Restored, StartMode, counted, duration, short_job_id};
 
 use crate::lookup::{Query, local_time, print_json, took};
-use crate::{Error, printable};
+use crate::{Error, metrics, models, print_error, printable};
 
 const MOST_JOBS: usize = 40;
+const MOST_METRICS: usize = 12;
 const LONGEST_VALUE: usize = 400;
 
 pub(crate) fn run(args: &Query) -> Result<(), Error> {
     let found = args.target.find()?;
     let mut run = found.view;
     run.describe(&found.run.store);
+    // Damaged metrics must not hide the rest.
+    if let Err(error) = run.add_metrics(&mut Metrics::brief(&found.run)) {
+        print_error(&error.to_string());
+    }
     if args.json {
         return Ok(print_json(&run)?);
     }
@@ -34,6 +40,7 @@ pub(crate) fn run(args: &Query) -> Result<(), Error> {
     ];
     let mut lines: Vec<_> =
         facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:8} {}", fact?))).collect();
+    lines.extend(run.models.iter().map(|model| format!("model    {}", models::summary(model))));
     match &run.jobs[..] {
         [job] if found.job.is_some() || run.beginning.is_job => lines.extend(notes(job).chain(attempts(job))),
         [] => {}
@@ -69,8 +76,19 @@ fn notes(job: &JobView) -> impl Iterator<Item = String> {
     let useful = job.account.iter().map(|account| format!("useful   {}", costs(account)));
     hit.chain(in_queue(job).map(|(cluster, text)| format!("{cluster:8} {text}")))
         .chain(job.miss.iter().map(|reason| format!("miss     {reason}")))
+        .chain(latest(job).map(|text| format!("metric   {text}")))
         .chain(stored)
         .chain(useful)
+}
+
+fn latest(job: &JobView) -> impl Iterator<Item = String> {
+    let more = job.metrics.len().saturating_sub(MOST_METRICS);
+    let shown = job.metrics.iter().take(MOST_METRICS);
+    shown
+        .map(|(name, last)| {
+            format!("{} {} at step {}", name.replace('\n', " "), metrics::brief(last.value), last.step)
+        })
+        .chain((more > 0).then(|| format!("... and {more} more; --json has them all")))
 }
 
 /// The kind of cluster, and the job's place there.
@@ -145,6 +163,7 @@ fn table(run: &RunView) -> Vec<String> {
         );
         lines.extend(job.remark.iter().map(|remark| format!("  cancelled: {remark}")));
         lines.extend(job.miss.iter().map(|reason| format!("  miss: {reason}")));
+        lines.extend(latest(job).map(|text| format!("  metric: {text}")));
         lines.extend(job.account.iter().map(|account| format!("  useful: {}", costs(account))));
         lines.extend(job.failure.iter().map(|failure| format!("  failed: {}", failure.message)));
     }

@@ -31,6 +31,11 @@ pub fn available() -> u64 {
     SOURCE.limits.iter().filter_map(room).fold(machine, u64::min)
 }
 
+/// A process's own, without its children's.
+pub fn resident(pid: i32) -> Option<u64> {
+    figure(format!("/proc/{pid}/status").as_ref(), "VmRSS:").map(|kib| kib << 10)
+}
+
 fn figure(file: &Path, name: &str) -> Option<u64> {
     fs::read_to_string(file)
         .ok()?

@@ -3,6 +3,7 @@
 mod blobs;
 mod checkpoints;
 mod data;
+mod metrics;
 
 #[pyo3::pymodule]
 mod _native {
@@ -21,6 +22,8 @@ mod _native {
     use crate::checkpoints::{Shelf, copy_spans, pass_warnings_on};
     #[pymodule_export]
     use crate::data::{Epoch, Table, tables_directory, write_table};
+    #[pymodule_export]
+    use crate::metrics::{log_counts, log_numbers, log_step, move_log_clock, open_log, restore_log_counts};
 
     /// Runs the `oarlock` command, which takes the process over: its signals and its children. Returns the exit
     /// status, or as JSON a command that is Python's to run.
@@ -68,6 +71,11 @@ mod _native {
     #[pyfunction]
     fn fingerprint(path: PathBuf) -> String {
         oarlock_store::uses::fingerprint(&path)
+    }
+
+    #[pyfunction]
+    fn check_model_labels(name: &str, tags: Vec<String>) -> PyResult<()> {
+        oarlock_store::check_labels(name, &tags).map_err(|error| PyValueError::new_err(error.to_string()))
     }
 
     #[pyfunction]

@@ -15,14 +15,20 @@ const RESULT: &str = "result.json";
 const ARRAYS: &str = "arrays.safetensors";
 
 #[derive(Deserialize)]
-struct Document {
-    tree: Json,
+pub(crate) struct Document {
+    pub(crate) tree: Json,
     #[serde(default)]
     blobs: Vec<Blob>,
     #[serde(default)]
-    files: Vec<Data>,
+    pub(crate) files: Vec<Data>,
     #[serde(default)]
     arrays: Vec<Array>,
+    #[serde(default)]
+    pub(crate) models: Vec<Json>,
+}
+
+pub(crate) fn index_of(node: &Map<String, Json>) -> usize {
+    node.get("index").and_then(Json::as_u64).map_or(usize::MAX, |index| index as usize)
 }
 
 #[derive(Deserialize)]
@@ -72,7 +78,7 @@ pub(crate) fn begin_safetensors<'a>(
 }
 
 /// Drops the tags that make the tree exact. `leaf` gets each tagged node that has no plain form, and its path.
-fn plain(node: Json, path: &str, leaf: &mut impl FnMut(&str, Map<String, Json>) -> Json) -> Json {
+pub(crate) fn plain(node: Json, path: &str, leaf: &mut impl FnMut(&str, Map<String, Json>) -> Json) -> Json {
     let below = |name: &dyn std::fmt::Display| {
         if path.is_empty() { name.to_string() } else { format!("{path}.{name}") }
     };
@@ -92,7 +98,7 @@ fn plain(node: Json, path: &str, leaf: &mut impl FnMut(&str, Map<String, Json>) 
         Some("tuple" | "set" | "frozenset") => plain(take("items"), path, leaf),
         Some("record") => plain(take("fields"), path, leaf),
         Some("enum") => plain(take("value"), path, leaf),
-        Some("int" | "float" | "path" | "job") => take("text"),
+        Some("int" | "float" | "path") => take("text"),
         Some("dict") => {
             let pairs = serde_json::from_value::<Vec<(Json, Json)>>(take("items")).unwrap_or_default();
             let entry = |(key, item)| {
@@ -106,14 +112,17 @@ fn plain(node: Json, path: &str, leaf: &mut impl FnMut(&str, Map<String, Json>) 
     }
 }
 
-fn described(mut node: Map<String, Json>) -> Json {
+pub(crate) fn described(mut node: Map<String, Json>) -> Json {
     let kind = node.shift_remove("$").unwrap_or_default();
+    if kind == "job" {
+        return node.shift_remove("text").unwrap_or_default();
+    }
     node.shift_remove("index");
     [("kind".into(), kind)].into_iter().chain(node).collect()
 }
 
 impl Store {
-    fn parse(&self, value: &Value) -> io::Result<Document> {
+    pub(crate) fn parse(&self, value: &Value) -> io::Result<Document> {
         Ok(serde_json::from_slice(&self.document(value)?)?)
     }
 
@@ -124,11 +133,11 @@ impl Store {
 
     /// Writes a value that `retrieve` has brought into `dir`, and returns what it wrote. It replaces nothing.
     pub fn export(&self, value: &Value, dir: &Path) -> io::Result<Vec<PathBuf>> {
-        let Document { tree, blobs, files, arrays } = self.parse(value)?;
+        let Document { tree, blobs, files, arrays, .. } = self.parse(value)?;
         let (mut trees, mut named_arrays) = (Vec::new(), Vec::new());
         let mut taken = std::collections::HashSet::from([RESULT.to_owned(), ARRAYS.into()]);
         let result = plain(tree, "", &mut |path, mut node| {
-            let index = node.get("index").and_then(Json::as_u64).map_or(usize::MAX, |index| index as usize);
+            let index = index_of(&node);
             match (node["$"].as_str(), files.get(index), arrays.get(index)) {
                 (Some("file" | "dir"), Some(Data::Tree(tree)), _) => {
                     let numbered = (2..).map(|count| format!("{count}-{}", tree.name));

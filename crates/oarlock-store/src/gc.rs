@@ -1,4 +1,4 @@
-//! Frees the blobs that no run and no cache entry needs. `blobs/pins.rs` says why runs may go on meanwhile.
+//! Frees the blobs that no run, cache entry or model needs. `blobs/pins.rs` says why runs may go on meanwhile.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
@@ -95,7 +95,10 @@ impl Store {
         collected.runs = gone.len();
         let recorded: HashSet<_> = runs.iter().map(|run| run.id.clone()).collect();
         let mut cached = |known: &mut HashSet<String>| {
-            self.sweep_cache(collection, &is_old, known, &mut collected.cache_entries)
+            let unknown = |error| io::Error::other(format!("what the models need is not known: {error}"));
+            let of_models = self.model_blobs(known).map_err(unknown)?.into_iter().map(|blob| blob.hash);
+            let of_cache = self.sweep_cache(collection, &is_old, known, &mut collected.cache_entries)?;
+            Ok(of_models.chain(of_cache).collect())
         };
         (collected.blobs, collected.bytes) =
             sweep(&*self.objects, &recorded, &gone, collection.dry_run, &mut cached)?;
@@ -184,7 +187,7 @@ fn sweep(
     let mut unwanted = objects.list(BLOBS)?;
     let mut pinned = Pinned { objects, ignored: gone, read: HashSet::new(), hashes: HashSet::new() };
     let mut entries = HashSet::new();
-    // Pins first: a cache entry is written while its run still pins its blobs.
+    // Pins first: a cache entry or a model is written while its run still pins its blobs.
     let mut keep_unwanted = |blobs: &mut Vec<Listed>| {
         pinned.refresh()?;
         pinned.hashes.extend(cached(&mut entries)?);

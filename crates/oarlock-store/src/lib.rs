@@ -12,12 +12,16 @@ mod journal;
 mod location;
 mod locker;
 mod logs;
+pub mod metrics;
+mod models;
 mod objects;
 mod queues;
 mod run;
 mod settings;
+mod shown;
 mod state;
 mod store;
+mod tail;
 mod terms;
 mod urls;
 pub mod uses;
@@ -36,12 +40,14 @@ pub use journal::Journal;
 pub use location::{locate, project_root};
 pub use locker::Locker;
 pub use logs::{Chunk, ChunkReader, LogReader, LogWriter};
+pub use models::{Model, check_labels};
 pub use objects::{Progress, s3_whereabouts};
 pub use queues::{Scheduler, consult};
 pub use run::{Cancellations, Run};
 pub use settings::{Backend, Profile, heritage, profile};
 pub use state::State;
 pub use store::Store;
+pub use tail::{Sieve, Tail};
 pub use terms::Seat;
 pub use view::{Account, AttemptView, JobView, RunReader, RunSummary, RunView, Status, Take};
 
@@ -56,6 +62,8 @@ pub enum Error {
     Format { place: Place, found: String },
     #[error("{0}")]
     Settings(String),
+    #[error("{0}")]
+    Model(String),
     #[error("the store {} belongs to another user; set {} to use it, or another", .0.display(), oarlock_types::variables::STORE)]
     ForeignOwner(PathBuf),
     #[error("{file} is damaged at {place}")]

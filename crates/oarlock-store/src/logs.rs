@@ -1,4 +1,4 @@
-//! One log for each node of a job, holding the chunks of all its ranks.
+//! One log for each node of a job, holding the chunks of all its ranks. Its metrics are in a file of the same kind.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -8,7 +8,7 @@ use std::time::Duration;
 use oarlock_types::{ChunkHeader, split_job_id};
 
 use crate::objects::{Appender, Growing, Objects, side_by_side};
-use crate::run::LOGS;
+use crate::run::{LOGS, METRICS};
 use crate::{Error, Result, Run};
 
 /// What all logs together are read ahead by.
@@ -17,6 +17,7 @@ const READ_AHEAD: u64 = 64 << 20;
 /// The file is made with the first chunk, since most small jobs print nothing.
 pub struct LogWriter {
     run: Run,
+    directory: &'static str,
     job: String,
     file: Option<Box<dyn Appender>>,
 }
@@ -24,7 +25,11 @@ pub struct LogWriter {
 impl LogWriter {
     /// `job` is a job's id, or the run's for what its workflow prints.
     pub fn new(run: &Run, job: &str) -> Self {
-        Self { run: run.clone(), job: split_job_id(job).1.into(), file: None }
+        Self { run: run.clone(), directory: LOGS, job: split_job_id(job).1.into(), file: None }
+    }
+
+    pub fn of_metrics(run: &Run, job: &str) -> Self {
+        Self { directory: METRICS, ..Self::new(run, job) }
     }
 
     /// Stores all of these encoded chunks, or none. Returns how long to gather the next ones.
@@ -32,7 +37,7 @@ impl LogWriter {
         let file = match &mut self.file {
             Some(file) => file,
             none => {
-                let name = format!("{LOGS}/{}-{}", self.job, crate::unique_name()?);
+                let name = format!("{}/{}-{}", self.directory, self.job, crate::unique_name()?);
                 none.insert(self.run.objects().append_to(&self.run.key(&name))?)
             }
         };
@@ -77,7 +82,7 @@ impl<R: Read> ChunkReader<R> {
 
 /// How far one log has been read.
 #[derive(Default)]
-struct Cursor {
+pub(crate) struct Cursor {
     /// Of the end of `buffer`.
     offset: u64,
     buffer: Vec<u8>,
@@ -85,8 +90,18 @@ struct Cursor {
 }
 
 impl Cursor {
+    /// A chunk begins at `offset`.
+    pub(crate) fn at(offset: u64) -> Self {
+        Self { offset, ..Self::default() }
+    }
+
     /// The header of the next chunk, once all of that is in the buffer.
-    fn peek(&mut self, objects: &dyn Objects, file: &Growing, ahead: u64) -> Result<Option<ChunkHeader>> {
+    pub(crate) fn peek(
+        &mut self,
+        objects: &dyn Objects,
+        file: &Growing,
+        ahead: u64,
+    ) -> Result<Option<ChunkHeader>> {
         loop {
             let rest = &self.buffer[self.used..];
             if let Some((header, body)) = rest.split_first_chunk() {
@@ -106,23 +121,29 @@ impl Cursor {
         }
     }
 
-    fn take(&mut self, header: ChunkHeader) -> Chunk {
+    pub(crate) fn take(&mut self, header: ChunkHeader) -> &[u8] {
         let start = self.used + ChunkHeader::SIZE;
         self.used = start + header.len as usize;
-        Chunk { header, bytes: self.buffer[start..self.used].into() }
+        &self.buffer[start..self.used]
     }
 }
 
 /// Merges a run's logs by time, or one job's by attempt and time. Each rank's chunks keep their order.
 pub struct LogReader {
     run: Run,
+    directory: &'static str,
     only: Option<String>,
     cursors: BTreeMap<String, Cursor>,
 }
 
 impl LogReader {
     pub fn new(run: &Run, job: Option<&str>) -> Self {
-        Self { run: run.clone(), only: job.map(|id| split_job_id(id).1.into()), cursors: BTreeMap::new() }
+        let only = job.map(|id| split_job_id(id).1.into());
+        Self { run: run.clone(), directory: LOGS, only, cursors: BTreeMap::new() }
+    }
+
+    pub(crate) fn of_metrics(run: &Run) -> Self {
+        Self { directory: METRICS, ..Self::new(run, None) }
     }
 
     /// Passes on every chunk that was stored since the last call, with its job's id less the run's.
@@ -138,7 +159,7 @@ impl LogReader {
         mut each: impl FnMut(&str, Chunk) -> io::Result<()>,
     ) -> Result<()> {
         let objects = self.run.objects();
-        let mut files: Vec<_> = Growing::list(objects, &self.run.key(LOGS))?.into_iter().collect();
+        let mut files: Vec<_> = Growing::list(objects, &self.run.key(self.directory))?.into_iter().collect();
         files.retain(|(name, _)| wanted(split_job_id(name).0));
         let ahead = (READ_AHEAD / files.len().max(1) as u64).clamp(16 << 10, 4 << 20);
         let first_bytes = side_by_side(objects.width(), &files, |(name, file)| {
@@ -163,7 +184,8 @@ impl LogReader {
                 order.extend(headers[index].map(|header| Reverse((attempt(header), header.micros, index))));
             }
             let Some(Reverse((_, _, index))) = order.pop() else { break };
-            let chunk = headers[index].map(|header| cursors[index].take(header));
+            let chunk =
+                headers[index].map(|header| Chunk { header, bytes: cursors[index].take(header).into() });
             chunk.map_or(Ok(()), |chunk| each(split_job_id(&files[index].0).0, chunk))?;
             unread.push(index);
         }

@@ -15,6 +15,7 @@ pub(crate) const RUNS: &str = "runs";
 pub(crate) const JOURNALS: &str = "journals";
 pub(crate) const HEARTBEATS: &str = "alive";
 pub(crate) const LOGS: &str = "logs";
+pub(crate) const METRICS: &str = "metrics";
 const CLAIMS: &str = "claims";
 const CANCELLED: &str = "cancelled";
 const CHECKPOINTS: &str = "checkpoints";
@@ -69,6 +70,10 @@ impl Run {
 
     pub(crate) fn key(&self, name: &str) -> String {
         format!("{}/{name}", self.prefix)
+    }
+
+    pub fn exists(&self) -> io::Result<bool> {
+        Ok(!self.objects().directories(&self.prefix)?.is_empty())
     }
 
     pub fn view(&self) -> Result<RunView> {
@@ -218,14 +223,15 @@ impl Run {
         self.store.forget_locally(&self.id.id)
     }
 
-    /// Drops a job's logs, its checkpoints and its hold on its values.
+    /// Drops a job's logs, metrics and checkpoints, and its hold on its values.
     pub fn remove_job(&self, generation: u32, job: &str) -> io::Result<()> {
         let journal = Journal::open(self, generation);
         journal.record(Some(job), Event::Deleted);
         journal.close().blocking_recv().map_err(io::Error::other)??;
         self.drop_checkpoints(job)?;
         let own = split_job_id(job).1;
-        let logs = Growing::list(self.objects(), &self.key(LOGS))?;
+        let mut logs = Growing::list(self.objects(), &self.key(LOGS))?;
+        logs.append(&mut Growing::list(self.objects(), &self.key(METRICS))?);
         let logs =
             logs.iter().filter(|(name, _)| split_job_id(name).0 == own).flat_map(|(_, file)| file.keys());
         self.objects().delete(&logs.chain([self.key(SUMMARY)]).collect::<Vec<_>>())?;

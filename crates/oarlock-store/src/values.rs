@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::blobs::pins::pin;
 use crate::blobs::{Reference, key};
-use crate::objects::{Bucket, Objects, side_by_side};
+use crate::objects::{Bucket, Objects, absent_is_none, side_by_side};
 use crate::{Hash, Owner, Store, Tree};
 
 /// Large blobs have several parts under way each, so more would only cost memory.
@@ -78,26 +78,37 @@ impl Store {
 
     /// Sends a value that was made on this machine to a store on S3.
     pub fn publish(&self, owner: &Owner, value: &Value) -> io::Result<()> {
+        if self.is_remote() { self.publish_blobs(owner, &self.contents(value)?.blobs(value)) } else { Ok(()) }
+    }
+
+    pub(crate) fn publish_blobs(&self, owner: &Owner, blobs: &[Blob]) -> io::Result<()> {
         let Some(bucket) = &self.bucket else { return Ok(()) };
-        let blobs = self.contents(value)?.blobs(value);
-        pin(&**bucket, owner, &blobs)?;
-        self.for_each_blob(&blobs, |blob| self.upload(bucket, blob))
+        pin(&**bucket, owner, blobs)?;
+        self.for_each_blob(blobs, |blob| self.upload(bucket, blob))
     }
 
     /// Stores bytes that are no part of a value.
     pub fn keep(&self, owner: &Owner, bytes: &[u8]) -> io::Result<Blob> {
         let blob = Hash::of_parts(&[bytes])?;
         self.blobs.put(owner, &blob, &[bytes])?;
-        if let Some(bucket) = &self.bucket {
-            pin(&**bucket, owner, [&blob])?;
-            self.upload(bucket, &blob)?;
-        }
-        Ok(blob)
+        self.publish_blobs(owner, std::slice::from_ref(&blob)).map(|()| blob)
     }
 
     /// What `keep` has stored.
     pub fn kept(&self, blob: &Blob) -> io::Result<File> {
         self.fetch(blob).and_then(|()| self.blobs.open(blob))
+    }
+
+    /// The same, by a hash that anyone may have given.
+    pub fn blob_by_hash(&self, hash: &str) -> io::Result<Option<(File, u64)>> {
+        let Ok(hash) = blake3::Hash::from_hex(hash).map(|hash| hash.to_string()) else { return Ok(None) };
+        let size = match &self.bucket {
+            Some(bucket) => bucket.about(&key(&hash))?.map(|object| object.size),
+            None => {
+                absent_is_none(fs_err::metadata(self.location.local.join(key(&hash))))?.map(|file| file.len())
+            }
+        };
+        size.map(|size| Ok((self.kept(&Blob { hash, size })?, size))).transpose()
     }
 
     fn upload(&self, bucket: &Bucket, blob: &Blob) -> io::Result<()> {
@@ -145,7 +156,12 @@ impl Store {
 
     /// Has the value survive a power cut. Those between tasks are left to the kernel, since they can be made again.
     pub fn sync(&self, value: &Value) -> io::Result<()> {
-        let blobs = if self.is_remote() { Vec::new() } else { self.contents(value)?.blobs(value) };
-        self.for_each_blob(&blobs, |blob| self.blobs.open(blob)?.sync_data())
+        if self.is_remote() { Ok(()) } else { self.sync_blobs(&self.contents(value)?.blobs(value)) }
+    }
+
+    pub(crate) fn sync_blobs(&self, blobs: &[Blob]) -> io::Result<()> {
+        self.for_each_blob(if self.is_remote() { &[] } else { blobs }, |blob| {
+            self.blobs.open(blob)?.sync_data()
+        })
     }
 }

@@ -163,6 +163,9 @@ pub struct Origin {
     pub no_cache: bool,
     #[serde(default)]
     pub profile: Option<String>,
+    /// The defaults that are numbers, by their flags' names, such as `hp.lr`. Text may be a secret.
+    #[serde(default)]
+    pub defaults: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -45,6 +45,11 @@ pub struct Uses {
     pub files: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub variables: BTreeMap<String, String>,
+    /// The models that it asked for and those that it saved, each with its stamp.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub models: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub saved: BTreeMap<String, String>,
 }
 
 impl Uses {
@@ -53,6 +58,8 @@ impl Uses {
         self.modules.extend(other.modules);
         self.files.extend(other.files);
         self.variables.extend(other.variables);
+        self.models.extend(other.models);
+        self.saved.extend(other.saved);
     }
 }
 

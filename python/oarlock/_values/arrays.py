@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -22,6 +23,10 @@ SAFETENSORS = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
 }
+
+
+# By an array's hash, its blob and its start there.
+Placed = dict[str, tuple[Json, int]]
 
 
 def is_array(value: Any) -> bool:
@@ -134,7 +139,28 @@ def overlapping(arrays: list[Any]) -> Iterator[list[int]]:
     return (sorted(group) for group in groups if len(group) > 1)
 
 
-def store(arrays: list[Any], contents: list[Content], storage: Storage, blobs: list[Json]) -> list[Json]:
+def store_named(named: dict[str, Content], storage: Storage) -> tuple[Json, Placed]:
+    """As one safetensors file. The widest elements come first, so that all are aligned."""
+    order = sorted(
+        named, key=lambda name: -len(named[name].data) // max(math.prod(named[name].about["shape"]), 1)
+    )
+    starts, described, end = {}, dict[str, object](), 0
+    for name in order:
+        starts[name], end = end, end + len(named[name].data)
+        about = named[name].about
+        described[name] = {
+            "dtype": about["dtype"],
+            "shape": about["shape"],
+            "data_offsets": [starts[name], end],
+        }
+    header = _header(described)
+    blob = storage.put([header, *(named[name].data for name in order)])
+    return blob, {named[name].hash: (blob, len(header) + starts[name]) for name in order}
+
+
+def store(
+    arrays: list[Any], contents: list[Content], placed: Placed, storage: Storage, blobs: list[Json]
+) -> list[Json]:
     """Returns an entry for each array. Tensors that share memory are views of a further entry."""
     contents, entries = list(contents), [dict(each.about) for each in contents]
     for group in overlapping(arrays):
@@ -156,29 +182,20 @@ def store(arrays: list[Any], contents: list[Content], storage: Storage, blobs: l
             offset = (arrays[index].data_ptr() - start) // arrays[index].element_size()
             entries[index]["view"] = {"of": base, "offset": offset, "strides": arrays[index].stride()}
 
-    small: dict[str, Content] = {}
+    new = {each.hash: each for each in contents if each.hash not in placed}
+    placed = placed | {
+        name: (storage.put([each.header, each.data], name), len(each.header))
+        for name, each in new.items()
+        if len(each.data) >= _LARGE
+    }
+    if small := [each for each in new.values() if len(each.data) < _LARGE]:
+        placed |= store_named({str(at): each for at, each in enumerate(small)}, storage)[1]
+    indexes: dict[str, int] = {}
     for entry, each in zip(entries, contents, strict=True):
-        entry["size"] = len(each.data)
-        if len(each.data) >= _LARGE:
-            blobs.append(storage.put([each.header, each.data], each.hash))
-            entry |= {"blob": len(blobs) - 1, "start": len(each.header)}
-        else:
-            small.setdefault(each.hash, each)
-    starts, described, end = {}, dict[str, object](), 0
-    for name, each in small.items():
-        starts[name], end = end, end + len(each.data)
-        offsets = [starts[name], end]
-        described[str(len(described))] = {
-            "dtype": each.about["dtype"],
-            "shape": each.about["shape"],
-            "data_offsets": offsets,
-        }
-    if small:
-        header = _header(described)
-        blobs.append(storage.put([header, *(each.data for each in small.values())]))
-        for entry, each in zip(entries, contents, strict=True):
-            if "blob" not in entry:
-                entry |= {"blob": len(blobs) - 1, "start": len(header) + starts[each.hash]}
+        blob, start = placed[each.hash]
+        if indexes.setdefault(blob["hash"], len(blobs)) == len(blobs):
+            blobs.append(blob)
+        entry |= {"size": len(each.data), "blob": indexes[blob["hash"]], "start": start}
     return entries
 
 
@@ -188,7 +205,7 @@ class Loader:
         self._blobs = blobs
         self._storage = storage
         self._arrays: dict[int, Any] = {}
-        self._small: memoryview | None = None
+        self._shared: dict[int, memoryview] = {}
 
     def load(self, index: int) -> Any:
         if index not in self._arrays:
@@ -197,10 +214,14 @@ class Loader:
         return self._arrays[index]
 
     def _data(self, entry: Json) -> memoryview:
-        if entry["size"] >= _LARGE:
-            return self._storage.read(self._blobs[entry["blob"]])[entry["start"] :]
-        self._small = self._small or self._storage.read(self._blobs[entry["blob"]])
-        return self._small[entry["start"] : entry["start"] + entry["size"]]
+        """A large array is not copied, so it needs a mapping that no equal array writes to."""
+        is_small = entry["size"] < _LARGE
+        mapped = (is_small and self._shared.get(entry["blob"])) or self._storage.read(
+            self._blobs[entry["blob"]]
+        )
+        if is_small:
+            self._shared[entry["blob"]] = mapped
+        return mapped[entry["start"] : entry["start"] + entry["size"]]
 
     def _array(self, entry: Json) -> Any:
         was = entry["was"]

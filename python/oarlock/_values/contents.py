@@ -13,6 +13,8 @@ class Contents:
         # With the array, so that its memory is not reused for another.
         self._arrays: dict[object, tuple[Any, arrays.Content]] = {}
         self.data: dict[Data, Json] = {}
+        # Arrays that are in a blob already.
+        self.placed: arrays.Placed = {}
 
     def of_array(self, array: Any) -> arrays.Content:
         if (key := arrays.identity(array)) not in self._arrays:

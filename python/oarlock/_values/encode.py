@@ -1,6 +1,7 @@
 """Writes a value as a JSON document, with its arrays and files as blobs. `docs/store.md` has the format."""
 
 import binascii
+import contextlib
 import dataclasses
 import enum
 import json
@@ -13,6 +14,7 @@ from typing import IO, Any
 
 from oarlock._files import Data
 from oarlock._job import Job
+from oarlock._models import about
 from oarlock._values import arrays, decode, pickling
 from oarlock._values.contents import Contents
 from oarlock._values.storage import Json
@@ -25,6 +27,7 @@ _INLINE_PICKLE = 1024
 _DEEPEST = 32
 # How many items of containers that occur again are described again.
 _REPEATS = 100_000
+_MOST_MODELS = 16
 _SIMPLE = {str, bool, types.NoneType}
 _as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
@@ -34,9 +37,15 @@ class TooLarge(ValueError):
 
 
 class Encoder:
-    """`is_result` tells of a `Job` whether it stands for its result."""
+    """`is_result` tells of a `Job` whether it stands for its result. With `describes`, models are described."""
 
-    def __init__(self, contents: Contents, is_result: Callable[[Job[Any]], bool] = lambda _: False) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        is_result: Callable[[Job[Any]], bool] = lambda _: False,
+        describes: bool = False,
+    ) -> None:
+        self._models: list[Json] | None = [] if describes else None
         self._contents = contents
         self._is_result = is_result
         # By their ids, with their indexes.
@@ -73,8 +82,10 @@ class Encoder:
         if self._arrays:
             found = [array for _, array in self._arrays.values()]
             document["arrays"] = arrays.store(
-                found, list(map(self._contents.of_array, found)), storage, blobs
+                found, list(map(self._contents.of_array, found)), self._contents.placed, storage, blobs
             )
+        if self._models:
+            document["models"] = self._models
         if self._files:
             document["files"] = list(map(self._contents.of_data, self._files))
         if self._pickle:
@@ -135,8 +146,17 @@ class Encoder:
                 and type(value.item()) is not kind
             ):
                 return self._node(value.item(), depth)
-            return {"$": "object", "type": f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")}
+            name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+            return {"$": "object", "type": name} | self._describe(value)
         return node
+
+    def _describe(self, value: object) -> Json:
+        if self._models is not None and len(self._models) < _MOST_MODELS and (kind := about.kind_of(value)):
+            # No training is lost over its description.
+            with contextlib.suppress(Exception):
+                self._models.append(kind.describe(value))
+                return {"index": len(self._models) - 1, "parameters": self._models[-1]["parameters"]}
+        return {}
 
     def _may_enter(self, value: object, size: int) -> bool:
         """JSON cannot say that two places hold one object, which matters if it can change."""

@@ -1,5 +1,6 @@
 """A ready-made gang task for a model, a loader and a function that trains for one epoch."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -9,6 +10,7 @@ from torch.utils import data
 
 from oarlock._gangs import Torch
 from oarlock._job import Job
+from oarlock._models import of_torch
 from oarlock._options import TaskOptions
 from oarlock._task import task
 from oarlock.torch import _group
@@ -45,6 +47,16 @@ def _described(loader: Any, name: str) -> dict[str, Any]:
     return {"dataset": dataset, "shuffle": type(sampler) is not data.SequentialSampler, **arguments}
 
 
+class _FirstCall:
+    def __init__(self, model: nn.Module) -> None:
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self.hook = model.register_forward_pre_hook(self._note, with_kwargs=True)
+
+    def _note(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.arguments = args, kwargs
+        self.hook.remove()
+
+
 def _train(
     model: nn.Module,
     loader: dict[str, Any],
@@ -60,6 +72,7 @@ def _train(
     model, optimizer = prepare(model, optimizer, strategy=strategy)
     device = _group.device()
     criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
+    first_call = _FirstCall(model)
     training, evaluation = Loader(**loader), eval_loader and Loader(**eval_loader)
     for epoch in training.epochs(epochs):
         model.train()
@@ -70,7 +83,13 @@ def _train(
                 loss = eval_step(model, evaluation, criterion, device, args)
             if loss is not None:
                 print(f"epoch {epoch}: mean evaluation loss {_group.all_reduce(float(loss), 'mean'):.6g}")
-    return unwrap(model)
+    first_call.hook.remove()
+    trained = unwrap(model)
+    if first_call.arguments:
+        # For the result's signature and graph, over which no training is lost.
+        with contextlib.suppress(Exception):
+            of_torch.trace(trained, *first_call.arguments)
+    return trained
 
 
 def distribute(

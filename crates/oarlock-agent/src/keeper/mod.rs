@@ -188,6 +188,15 @@ impl Keeper {
         (self.at_work.get() == 0).then(|| steps.sum())
     }
 
+    /// By one rank, with all its `Checkpointer`s.
+    pub(crate) fn steps_taken(&self) -> u64 {
+        let all = self.series.borrow();
+        all.values()
+            .filter_map(|series| series.pages.values().next())
+            .map(|page| page.get(Word::LastStep))
+            .sum()
+    }
+
     /// Why a save failed that the program asked for, if it ended without hearing of that.
     pub(crate) fn untold_failure(&self) -> Option<String> {
         self.series.borrow().values().find(|series| series.failures > series.told)?.error.clone()

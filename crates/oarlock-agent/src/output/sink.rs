@@ -54,7 +54,7 @@ pub(crate) struct Sink {
 impl Sink {
     /// `loss` completes the note "N bytes of output ..." that marks each gap. `write` says how
     /// long to gather more before it is called again.
-    pub(super) fn new(
+    pub(crate) fn new(
         capacity: usize,
         loss: &'static str,
         write: impl FnMut(&[u8]) -> io::Result<Duration> + Send + 'static,
@@ -66,7 +66,7 @@ impl Sink {
         Self { shared, progress, capacity }
     }
 
-    pub(super) fn push(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
+    pub(crate) fn push(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
         let mut queue = self.shared.lock();
         if kind == ChunkKind::Data && queue.chunks.len() > self.capacity {
             *queue.dropped.entry(source).or_default() += bytes.len() as u64;
@@ -89,7 +89,7 @@ impl Sink {
     }
 
     /// Tells the user of the first error.
-    pub(super) fn warn_of_errors(&self, notices: Notices, consequence: &'static str) {
+    pub(crate) fn warn_of_errors(&self, notices: Notices, consequence: &'static str) {
         let mut progress = self.progress.clone();
         tokio::task::spawn_local(async move {
             if let Ok(progress) = progress.wait_for(|progress| progress.error.is_some()).await {

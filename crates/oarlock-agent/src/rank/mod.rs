@@ -25,6 +25,7 @@ pub(crate) use self::variables::{
     Env, RENDEZVOUS, Variables, of_calling_gang, own_scratch, per_rank_names, shared_by_ranks,
 };
 use crate::keeper::Keeper;
+use crate::meter::Meter;
 use crate::output::{Capture, Output};
 use crate::products;
 use crate::state::StateDir;
@@ -44,6 +45,7 @@ pub(crate) struct Node {
     pub(crate) children: Rc<Children>,
     pub(crate) pool: Rc<Pool>,
     pub(crate) output: Rc<Output>,
+    pub(crate) meter: Rc<Meter>,
     pub(crate) variables: Variables,
     pub(crate) lifelines: Rc<Lifelines>,
     pub(crate) store: Option<Store>,

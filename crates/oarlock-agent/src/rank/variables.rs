@@ -107,6 +107,7 @@ pub(crate) struct Variables {
     /// Holds `attempt_N/LOCAL_RANK/error.json`, which PyTorch's `@record` writes.
     error_dir: PathBuf,
     statedir: PathBuf,
+    inbox: PathBuf,
 }
 
 impl Variables {
@@ -117,8 +118,17 @@ impl Variables {
         port: u16,
         log_dir: Option<PathBuf>,
         statedir: PathBuf,
+        inbox: PathBuf,
     ) -> Self {
-        Self { error_dir: log_dir.unwrap_or_else(|| own_scratch(&spec)), spec, run, route, port, statedir }
+        Self {
+            error_dir: log_dir.unwrap_or_else(|| own_scratch(&spec)),
+            spec,
+            run,
+            route,
+            port,
+            statedir,
+            inbox,
+        }
     }
 
     fn error_dir(&self, assignment: &Assignment, local_rank: u32) -> PathBuf {
@@ -159,6 +169,8 @@ impl Variables {
                 "framework": gang.map(Gang::name),
                 "local_devices": self.local_devices(local_rank),
                 "desk": crate::desk::name(&self.spec),
+                "inbox": self.inbox,
+                "store": self.spec.store.as_ref().map(|store| store.place.to_string()),
                 "is_elastic": self.spec.job.policy.is_elastic(),
                 // A thread costs a small job too much.
                 "is_watched": gang.is_some() || self.spec.job.policy.stall_timeout.is_some(),

@@ -87,6 +87,12 @@ impl Watch {
         self.ranks.borrow_mut().entry(rank).and_modify(|watched| watched.is_excused = true);
     }
 
+    /// Each running rank, with its process.
+    pub(crate) fn processes(&self) -> Vec<(u32, i32)> {
+        let ranks = self.ranks.borrow();
+        ranks.iter().filter(|(_, it)| it.child.is_running()).map(|(rank, it)| (*rank, it.child.pid)).collect()
+    }
+
     /// One of the running ranks has a handler for it.
     pub(crate) fn heeds(&self, signal: Signal) -> bool {
         self.ranks

@@ -7,6 +7,7 @@ mod job;
 mod machine;
 mod own_output;
 mod protocol;
+mod records;
 mod requests;
 mod reuse;
 mod run;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use oarlock_store::{JobView, Status};
+use oarlock_store::{JobView, Model, Status};
 use oarlock_types::{
     Blob, Failure, Image, Operator, Origin, Outcome, Parts, Resources, Setting, Signal, Uses, Value,
 };
@@ -83,6 +83,19 @@ pub(super) enum Request {
     /// As `oarlock show --json` prints it.
     View {
         run: String,
+    },
+    SaveModel {
+        owner: String,
+        model: Box<Model>,
+    },
+    LoadModel {
+        owner: String,
+        query: String,
+    },
+    Metrics {
+        job: String,
+        rank: Option<u32>,
+        system: bool,
     },
     Stamp {
         location: String,

@@ -25,7 +25,7 @@ pub(super) type Found = Result<Stored, Vec<String>>;
 impl Stored {
     /// Blocks. What it accepts is whole, on this machine, and safe from `gc`.
     fn check(self, store: &Store, job: &str, around: &Surroundings) -> Result<Found, Error> {
-        let changes = around.changes(&self.uses);
+        let changes = [around.changes(&self.uses), store.changed_models(job, &self.uses)?].concat();
         if !changes.is_empty() {
             return Ok(Err(changes));
         }

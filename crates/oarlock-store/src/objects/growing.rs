@@ -48,6 +48,10 @@ impl Growing {
         Ok(files)
     }
 
+    pub(crate) fn len(&self) -> u64 {
+        self.segments.last().map_or(0, |last| last.end)
+    }
+
     pub(crate) fn keys(&self) -> impl Iterator<Item = String> {
         self.segments.iter().map(|range| segment(&self.key, range.start))
     }

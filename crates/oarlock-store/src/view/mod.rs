@@ -4,6 +4,8 @@ mod account;
 mod reader;
 mod take;
 
+use std::collections::{BTreeMap, HashMap, HashSet};
+
 use jiff::Timestamp;
 use oarlock_types::{
     Beginning, Failure, FailureReport, NodeStart, Outcome, Queued, Training, Value, short_job_id,
@@ -14,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::account::Account;
 pub use self::reader::RunReader;
 pub use self::take::Take;
+use crate::metrics::{Latest, Metrics};
 use crate::{Error, Result, Store};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -63,9 +66,12 @@ pub struct RunView {
     /// The job in which that function runs, or will.
     #[serde(skip)]
     pub queued_driver: Option<Queued>,
-    /// These two are filled in by `describe`.
+    /// These three are filled in by `describe`.
     pub inputs: Option<serde_json::Value>,
     pub result: Option<serde_json::Value>,
+    /// Those in the result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub models: Vec<serde_json::Value>,
     pub error: Option<String>,
     pub jobs: Vec<JobView>,
     /// Those that the workflow no longer called when it was resumed.
@@ -75,6 +81,9 @@ pub struct RunView {
     pub beginning: Beginning,
     #[serde(skip)]
     pub value: Option<Value>,
+    /// Once it is narrowed to a job: the results of the jobs among that one's inputs.
+    #[serde(skip)]
+    pub input_results: HashMap<String, Value>,
     /// The workflow's function may still call tasks.
     #[serde(skip)]
     pub is_driven: bool,
@@ -112,6 +121,9 @@ pub struct JobView {
     pub account: Option<Account>,
     /// The latest of each `Checkpointer` that was stored, and the latest that could not be if it is newer.
     pub checkpoints: Vec<CheckpointView>,
+    /// Filled in by `add_metrics`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub metrics: BTreeMap<String, Latest>,
     /// One for each generation that called it.
     #[serde(skip)]
     pub takes: Vec<Take>,
@@ -171,7 +183,15 @@ impl RunView {
     /// Reads the inputs and the result, which may lie in blobs. One that is damaged is left out.
     pub fn describe(&mut self, store: &Store) {
         self.inputs = self.beginning.inputs.as_ref().and_then(|value| store.plain(value).ok());
-        self.result = self.value.as_ref().and_then(|value| store.plain(value).ok());
+        if let Some(shown) = self.value.as_ref().and_then(|value| store.shown(value, &HashMap::new()).ok()) {
+            (self.result, self.models) = (Some(shown.value), shown.models);
+        }
+    }
+
+    pub fn add_metrics(&mut self, metrics: &mut Metrics) -> Result<()> {
+        let read = metrics.read(&self.jobs);
+        self.jobs.iter_mut().for_each(|job| job.metrics = metrics.latest(job));
+        read
     }
 
     pub fn all_jobs(&self) -> impl Iterator<Item = &JobView> {
@@ -199,6 +219,12 @@ impl RunView {
     /// Turns this into the view of one of its jobs.
     pub fn narrow(&mut self, id: &str) {
         self.jobs.append(&mut self.earlier_jobs);
+        let after: HashSet<_> =
+            self.jobs.iter().filter(|job| job.id == id).flat_map(|job| &job.after).collect();
+        let inputs =
+            self.jobs.iter().filter(|job| job.status == Status::Succeeded && after.contains(&job.id));
+        self.input_results =
+            inputs.filter_map(|job| Some((job.id.clone(), job.takes.last()?.value.clone()?))).collect();
         self.jobs.retain(|job| job.id == id);
         if let Some((job, take)) = self.jobs.first().and_then(|job| Some((job, job.takes.last()?))) {
             (self.status, self.ended, self.error) =

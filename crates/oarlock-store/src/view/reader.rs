@@ -337,6 +337,8 @@ impl RunReader {
             queued_driver: awaited.map(|(job, _)| job.clone()),
             inputs: None,
             result: None,
+            models: Vec::new(),
+            input_results: HashMap::new(),
             error,
             jobs,
             earlier_jobs,

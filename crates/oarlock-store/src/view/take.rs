@@ -41,6 +41,8 @@ pub struct Take {
     pub(super) watchers: Vec<usize>,
     pub term: u32,
     pub checkpoints: Vec<CheckpointView>,
+    /// When each checkpoint was stored, with its step.
+    pub saves: Vec<(Timestamp, u64)>,
     task: String,
     retries: u32,
     after: Vec<String>,
@@ -95,6 +97,7 @@ impl Take {
             }
             Event::Trained { attempt, training } => self.attempt(attempt, time).training = Some(training),
             Event::Checkpointed { series, index, step, error } => {
+                self.saves.extend(error.is_none().then_some((time, step)));
                 let new = CheckpointView { series, index, step, error };
                 note_checkpoint(&mut self.checkpoints, new);
             }
@@ -148,7 +151,7 @@ impl Take {
 
     fn end_unrecorded(&mut self) {
         let last_word = self.attempts.last().map(|last| last.ended.unwrap_or(last.started));
-        self.ended = last_word.or(self.called.map(|(time, _)| time));
+        self.ended = last_word.or(self.called());
     }
 
     /// An attempt whose agent died ends with the job.
@@ -178,6 +181,10 @@ impl Take {
                 (*attempt, open.failure) = (Some(open.attempt), Some(failure.clone()));
             }
         }
+    }
+
+    pub fn called(&self) -> Option<Timestamp> {
+        self.called.map(|(time, _)| time)
     }
 
     pub fn has_run(&self) -> bool {
@@ -216,6 +223,7 @@ impl JobView {
         Some(Self {
             account: account::settle(&mut attempts),
             checkpoints,
+            metrics: BTreeMap::new(),
             task: named.task.clone(),
             parent: named.parent.clone(),
             after: named.after.clone(),

@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Any, Literal
 
+from oarlock import _native
 from oarlock._rank import desk
 from oarlock.torch import _backward, _group
 from oarlock.torch._checkpoint.accumulation import Accumulation
@@ -111,6 +112,7 @@ class Checkpointer:
             # What runs before the next batch has run once before, and must not draw again.
             for cursor in self._cursors[:1]:
                 cursor.on_resuming = lambda: set_generators(drawn)
+            _native.move_log_clock(checkpoint.step - self._step)
             self._step = checkpoint.step
             if not self._words[Word.BEGAN]:
                 self._words[Word.RESTORED_FROM] = 1 if is_from_memory else 2
@@ -158,6 +160,7 @@ class Checkpointer:
         self._check_use()
         self._accumulation.note_step()
         self._step += 1
+        _native.move_log_clock(1)
         self._words[Word.LAST_STEP], self._words[Word.ENDED] = self._step, time.time_ns()
         if self._every and self._step % self._every == 0:
             self._due = self._due or _Due("soon")

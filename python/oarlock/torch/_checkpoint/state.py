@@ -15,7 +15,7 @@ from oarlock.torch._checkpoint.writing import Layout
 
 _SAMPLED_ELEMENTS = 8
 # No keyword argument can have these names.
-_GENERATORS, _METADATA = "(generators)", "(metadata)"
+_OWN = _GENERATORS, _METADATA, _LOGGED = "(generators)", "(metadata)", "(logged)"
 
 
 class State:
@@ -40,7 +40,7 @@ class State:
             alike[name] = [
                 key for key, tensor in tensors.items() if held[key].first is None and each.shares(tensor)
             ]
-        for name, value in (_GENERATORS, objects.generators()), (_METADATA, metadata):
+        for name, value in zip(_OWN, (objects.generators(), metadata, _native.log_counts()), strict=True):
             tensors = {}
             nodes[name] = tree.flatten(value, name, tensors)
             held.update({key: spans.of(tensor, key) for key, tensor in tensors.items()})
@@ -72,7 +72,7 @@ class State:
     def load(self, reader: Reader) -> tuple[Any, dict[str, Any]]:
         """Returns the metadata, and the state of the random generators that were saved."""
         if lacking := [name for name in self.objects if name not in reader.tree]:
-            has = ", ".join(name for name in reader.tree if name not in (_GENERATORS, _METADATA))
+            has = ", ".join(name for name in reader.tree if name not in _OWN)
             raise Misfit(f"the checkpoint has no {', '.join(lacking)}; it has {has}")
         tensors: dict[str, torch.Tensor] = {}
         for name, each in self.objects.items():
@@ -81,7 +81,7 @@ class State:
                     f"ZeRO's state of {name} was saved by {reader.about['world_size']} ranks, and cannot be divided among {self.ranks}"
                 )
             tensors |= each.targets(name, reader.tree[name], reader.tensors)
-        nodes = {name: reader.tree[name] for name in (*self.objects, _GENERATORS, _METADATA)}
+        nodes = {name: reader.tree[name] for name in (*self.objects, *_OWN)}
         for key in (key for node in nodes.values() for key in tree.names(node) if key not in tensors):
             dtype, shape, _ = reader.tensors[key]
             tensors[key] = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
@@ -89,6 +89,7 @@ class State:
         states = {name: tree.rebuild(node, tensors.__getitem__) for name, node in nodes.items()}
         for name, each in self.objects.items():
             each.load(states[name])
+        _native.restore_log_counts(states[_LOGGED])
         return states[_METADATA], states[_GENERATORS]
 
 

@@ -49,7 +49,14 @@ impl Life {
             reasons.push("the run was told not to use the cache".into());
         } else if task.cache {
             match reuse::in_cache(&self.driver.store, &self.job.id, &task.name, &parts, &around).await? {
-                Ok(stored) => return Ok(Err(self.reuse(key, stored, "is cached"))),
+                Ok(stored) => {
+                    if !stored.uses.saved.is_empty() && !self.run.is_dry() {
+                        let (store, owner, uses) =
+                            (self.driver.store.clone(), Owner(self.job.id.clone()), stored.uses.clone());
+                        off_loop(move || store.renew_models(&owner, &uses)).await?;
+                    }
+                    return Ok(Err(self.reuse(key, stored, "is cached")));
+                }
                 Err(more) => reasons.extend(more),
             }
         }

@@ -1,0 +1,1 @@
+"""Describes, saves and loads models."""
