@@ -74,7 +74,7 @@ def logging(trials: int) -> Iterator[Row]:
         Path(directory, "logging_.py").write_text(LOGGING)
         samples = [json.loads(_oarlock(directory, "launch", "logging_.py")) for _ in range(trials)]
     costs = [statistics.median(each) * 1e6 for each in zip(*samples, strict=True)]
-    for what, ours, theirs in ("a float", *costs[:2]), ("a CPU tensor", *costs[2:]):
+    for what, (ours, theirs) in ("a float", costs[:2]), ("a CPU tensor", costs[2:]):
         ratio = f"{theirs / ours:.0f}x (5x, and 10 µs)"
         yield (
             f"`log` of {what}",

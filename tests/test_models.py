@@ -14,13 +14,14 @@ NET = """
         def __init__(self, fill=0.0):
             super().__init__()
             self.inner, self.norm, self.outer = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)
-            self.outer.weight = self.inner.weight
+            self.outer.weight, self.calls = self.inner.weight, 0
             self.register_buffer("large", torch.zeros(1 << 20))
             self.register_buffer("twin", torch.zeros(1 << 20))
             for each in self.parameters():
                 nn.init.constant_(each, fill)
 
         def forward(self, image):
+            self.calls += 1
             return self.outer(image + self.norm(self.inner(image)).relu())
 """
 
@@ -48,6 +49,7 @@ def test_a_gang_saves_one_version_that_outlasts_its_run(project):
             me, model = ol.context(), prepare(net.Net(fill))
             state = torch.get_rng_state()
             saved = ol.save_model(model, "net", torch.ones(2, 4), ["best"], {"loss": torch.tensor(0.5)})
+            assert not model.module.calls
             assert model.training and torch.equal(state, torch.get_rng_state()) and not model.module.norm.num_batches_tracked
             probe.note("saved", id=saved)
             probe.wait_for_notes("saved", 2)
@@ -200,11 +202,19 @@ def test_keras_models_are_saved_loaded_and_described(project, library):
     project.flow(f"""
         import numpy, {library} as keras
 
+        @keras.utils.register_keras_serializable()
+        class Scaled(keras.layers.Add):
+            scale = 1.0
+
+            def call(self, inputs):
+                return super().call(inputs) * self.scale
+
         @ol.task
         def train():
             image = keras.Input((4,), name="image")
             hidden = keras.layers.Dense(4, name="hidden")(image)
-            model = keras.Model(image, keras.layers.Add(name="add")([image, hidden]))
+            model = keras.Model(image, Scaled(name="add")([image, hidden]))
+            model.layers[-1].scale = 5.0
             batch = numpy.ones((1, 4), "float32")
             ol.log(loss=model(batch)[0, 0] * 0 + 1)
             again = ol.load_model(ol.save_model(model, "net"))
@@ -219,3 +229,34 @@ def test_keras_models_are_saved_loaded_and_described(project, library):
         edges(model) == edges(run["models"][0]) == {("image", "hidden"), ("image", "add"), ("hidden", "add")}
     )
     assert run["jobs"][0]["metrics"]["loss"]["value"] == 1
+
+
+def test_resumes_repeats_and_cache_hits_leave_the_right_version_newest(project):
+    project.write("net.py", NET)
+    project.flow("""
+        import net
+
+        def fill(name):
+            return int(ol.load_model(name).inner.bias[0].item())
+
+        @ol.task(cache=True)
+        def train(best: int):
+            for each, tags in (best, ["best"]), (0, []), (best, ["best"]), (0, []):
+                ol.save_model(net.Net(each), "net", tags=tags)
+
+        @ol.task
+        def tune(by: int):
+            probe.ran("tune")
+            ol.save_model(net.Net(fill("net") + by), "net")
+
+        @ol.workflow
+        def main():
+            train(1), train(2), train(1), tune(10), tune(100)
+            assert os.path.exists("mended")
+            return [fill("net"), fill("net:best")]
+    """)
+    project.result("main", status=1)
+    assert (project.ran(), len(models(project))) == (["tune", "tune"], 12)
+    project.write("mended", "")
+    assert json.loads(project.oarlock("resume", "last", "--json").out)["result"] == [110, 1]
+    assert project.ran() == []

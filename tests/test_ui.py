@@ -53,7 +53,9 @@ def page(project):
         page.on("pageerror", lambda error: errors.append(error))
         page.on(
             "console",
-            lambda message: message.type == "error" and "404" not in message.text and errors.append(message),
+            lambda message: (
+                message.type == "error" and "Failed to load" not in message.text and errors.append(message)
+            ),
         )
         page.on("request", lambda request: hosts.add(urllib.parse.urlsplit(request.url).netloc))
         page.goto(server.link)
@@ -114,9 +116,8 @@ def test_a_run_is_followed_live_down_to_the_cause_of_its_failure(project, page):
     expect(loss.locator(".last")).to_have_text("0.25")
     expect(lines).to_have_count(4)
     expect(page.get_by_role("figure", name="Memory")).to_contain_text("rank 1")
-    assert loss.locator("canvas").evaluate(
-        "it => it.getContext('2d').getImageData(0, 0, it.width, it.height).data.some((v, at, all) => v == 59 && all[at + 2] == 246)"
-    )
+    is_blue = "it => it.getContext('2d').getImageData(0, 0, it.width, it.height).data.some((v, at, all) => v == 59 && all[at + 2] == 246)"
+    until(lambda: loss.locator("canvas").evaluate(is_blue), "the curve")
     page.get_by_label("Rank of the logs").select_option("1")
     page.get_by_label("Search logs").fill("HELLO")
     page.reload()
@@ -148,7 +149,8 @@ def test_runs_are_searched_filtered_and_compared_by_keyboard(project, page):
     project.flow("""
         @ol.task
         def train(lr):
-            ol.log(loss=lr * 2)
+            ol.log(loss=lr * 2, flat=1.0, huge=-1e300, tiny=0)
+            ol.log(flat=1.0000001192092896, huge=1e300, tiny=1e-30)
             assert lr < 3
 
         def main(lr, batch=64):
@@ -175,6 +177,8 @@ def test_runs_are_searched_filtered_and_compared_by_keyboard(project, page):
     page.get_by_role("link", name="Compare 2 runs").press("Enter")
     expect(page.get_by_role("figure", name="loss").locator(".legend b")).to_have_text(["4", "2"])
     expect(part(page, "Inputs and results").locator(".differs")).to_have_text(["2", "1", "4", "2"])
+    expect(page.locator("canvas")).to_have_count(4)
+    page.get_by_label("Scale").select_option("log")
     expect(page.get_by_role("row", name="batch")).to_contain_text("6464")
 
     def background():
@@ -199,7 +203,7 @@ def test_a_job_shows_its_recovery_and_a_model_its_lineage(project, page):
         @ol.task(retries=1)
         def tune(width: int):
             model = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.ReLU())
-            checkpoints = Checkpointer(model=model)
+            checkpoints = Checkpointer(model=model, every=1000)
             checkpoints.restore()
             checkpoints.step(), checkpoints.save(), checkpoints.wait()
             assert ol.context().attempt
@@ -218,7 +222,7 @@ def test_a_job_shows_its_recovery_and_a_model_its_lineage(project, page):
     expect(part(page, "Layers").locator(".edge")).to_have_count(2)
     expect(part(page, "Lineage")).to_contain_text(re.compile("tune.*base:1.*width5.*flow.py"))
     part(page, "Lineage").get_by_role("link", name="base:1").click()
-    expect(part(page, "Lineage")).to_contain_text("Led totuned:1")
+    expect(part(page, "Lineage")).to_contain_text("Loaded fortuned:1")
 
 
 def test_the_server_is_for_whoever_has_the_link_and_unpickles_nothing(project):

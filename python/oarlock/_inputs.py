@@ -134,10 +134,12 @@ def store(inputs: Inputs, target: Runnable[..., object], contents: Contents) -> 
     return Stored(encoder.write(digest_of(repr(parts))), parts | digester.parts, list(after), digester.uses)
 
 
-def store_result(result: object, name: str, contents: Contents) -> tuple[Json, bool]:
+def store_result(
+    result: object, name: str, contents: Contents, role: str = "its result"
+) -> tuple[Json, bool]:
     """The stored value, and whether it holds a job's handle."""
     encoder, digester = Encoder(contents, describes=True), Digester(contents)
-    read(encoder, result, {"its result": result}, name)
+    read(encoder, result, {role: result}, name)
     digest = digester.digest(result)
     if digester.parts or digester.sharing():
         digest = digest_of(repr((digest, digester.parts, digester.sharing())))

@@ -154,7 +154,6 @@ class Job(Generic[R]):
 
         if rank is not None and (type(rank) is not int or not 0 <= rank < 2**32):
             raise ValueError(f"rank must be a whole number from 0, not {rank!r}")
-        self._driver.ask("flush", job=self.id)
         return {
             each["name"]: Curve(each["steps"], list(map(float, each["values"])), each["times"], each["rank"])
             for each in self._driver.ask("metrics", job=self.id, rank=rank, system=bool(system))

@@ -46,7 +46,7 @@ def _checked(step: Any) -> int:
     try:
         whole = operator.index(step)
     except TypeError:
-        hint = "; give metrics by name, as in log(**metrics)" if isinstance(step, dict | float | str) else ""
+        hint = "; give metrics by name, as in log(**metrics)" if isinstance(step, dict | str) else ""
         raise TypeError(f"log(): step must be a whole number, not a {type(step).__name__}{hint}") from None
     if not 0 <= whole < 2**53:
         raise ValueError(f"log(): step must be from 0 and below 2**53, not {whole}")

@@ -66,7 +66,9 @@ class Scope:
 
     def note(self, uses: dict[str, dict[str, str]]) -> None:
         for kind, used in uses.items():
-            self.uses.setdefault(kind, {}).update(used)
+            known = self.uses.setdefault(kind, {})
+            # A name may come to mean another model while the job runs, and the cache must go by the first.
+            known.update({name: used[name] for name in used if kind != "models" or name not in known})
 
     def _note_files(self, contents: Contents) -> None:
         """Those that the job has neither been given nor written."""

@@ -39,8 +39,7 @@ impl Attempt {
                 () = node.state.keep_sending() => {}
                 () = node.meter.keep(&node, &assignment) => {}
             }
-            node.meter.end_attempt(FLUSH_PATIENCE).await;
-            node.state.after_attempt().await;
+            tokio::join!(node.meter.end_attempt(FLUSH_PATIENCE), node.state.after_attempt());
             seen.set(node.keeper.end_attempt().map(|training| Event::Trained { attempt, training }));
             node.reports.send(&Report::Idle);
         });

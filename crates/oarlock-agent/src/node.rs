@@ -141,7 +141,7 @@ impl Agent {
                 Err(outcome) => break (outcome, None),
             };
         };
-        tokio::join!(state.close(), meter.stored());
+        tokio::join!(state.close(), meter.close());
         let Some((host, node)) = host else {
             self.record(&entry, Event::Ended { outcome });
             return Ok(());

@@ -34,14 +34,13 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<(), Error> {
     let found = args.target.find()?;
     let mut all = Metrics::new(&found.run);
-    all.read(&found.view.jobs)?;
+    all.read(&found.view.jobs, args.system)?;
     let ranks = args.rank.map_or(if args.all_ranks { Ranks::All } else { Ranks::Lowest }, Ranks::Only);
-    let is_wanted = |name: &str| args.system || !metrics::is_system(name);
     let curves = found
         .view
         .jobs
         .iter()
-        .flat_map(|job| all.curves(job, is_wanted, ranks).map(move |curve| (job, curve)));
+        .flat_map(|job| all.curves(job, |_| true, ranks).map(move |curve| (job, curve)));
     let (mut curves, mut out) = (curves.peekable(), io::BufWriter::new(io::stdout().lock()));
     if curves.peek().is_none() {
         let by = args.rank.map(|rank| format!(" from rank {rank}")).unwrap_or_default();

@@ -28,8 +28,9 @@ impl LogWriter {
         Self { run: run.clone(), directory: LOGS, job: split_job_id(job).1.into(), file: None }
     }
 
-    pub fn of_metrics(run: &Run, job: &str) -> Self {
-        Self { directory: METRICS, ..Self::new(run, job) }
+    /// Of what ranks log, and of what agents measure.
+    pub fn of_metrics(run: &Run, job: &str) -> [Self; 2] {
+        METRICS.map(|directory| Self { directory, ..Self::new(run, job) })
     }
 
     /// Stores all of these encoded chunks, or none. Returns how long to gather the next ones.
@@ -142,8 +143,9 @@ impl LogReader {
         Self { run: run.clone(), directory: LOGS, only, cursors: BTreeMap::new() }
     }
 
-    pub(crate) fn of_metrics(run: &Run) -> Self {
-        Self { directory: METRICS, ..Self::new(run, None) }
+    /// Of what ranks log, and of what agents measure.
+    pub(crate) fn of_metrics(run: &Run) -> [Self; 2] {
+        METRICS.map(|directory| Self { directory, ..Self::new(run, None) })
     }
 
     /// Passes on every chunk that was stored since the last call, with its job's id less the run's.
@@ -165,15 +167,18 @@ impl LogReader {
         let first_bytes = side_by_side(objects.width(), &files, |(name, file)| {
             if self.cursors.contains_key(name) { Ok(Vec::new()) } else { file.read(objects, 0, ahead) }
         });
-        let mut cursors = Vec::new();
         for ((name, _), buffer) in files.iter().zip(first_bytes) {
             let buffer = buffer?;
-            cursors.push(self.cursors.remove(name).unwrap_or(Cursor {
+            self.cursors.entry(name.clone()).or_insert(Cursor {
                 offset: buffer.len() as u64,
                 buffer,
                 used: 0,
-            }));
+            });
         }
+        // Both are in order of name. The cursors stay in place, so that an error makes no chunk come twice.
+        let is_listed = |name: &String| files.binary_search_by(|(other, _)| other.cmp(name)).is_ok();
+        let mut cursors: Vec<_> =
+            self.cursors.iter_mut().filter(|(name, _)| is_listed(name)).map(|(_, it)| it).collect();
 
         let (mut order, mut headers) = (BinaryHeap::new(), vec![None; files.len()]);
         let mut unread: Vec<_> = (0..files.len()).collect();
@@ -189,7 +194,6 @@ impl LogReader {
             chunk.map_or(Ok(()), |chunk| each(split_job_id(&files[index].0).0, chunk))?;
             unread.push(index);
         }
-        self.cursors.extend(files.into_iter().map(|(name, _)| name).zip(cursors));
         Ok(())
     }
 }

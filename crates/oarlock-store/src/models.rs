@@ -1,6 +1,6 @@
 //! Named models. Each version is one record, created if absent, and a removed one leaves an empty record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -15,8 +15,8 @@ use crate::{Error, Owner, Result, Store};
 
 const MODELS: &str = "models";
 const LONGEST_NAME: usize = 128;
-/// How far back a save looks for the version that it repeats.
-const REPEATS_WITHIN: usize = 64;
+/// How far back a rank looks for the version that a peer has made.
+const PEERS_WITHIN: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Model {
@@ -34,8 +34,10 @@ pub struct Model {
     pub weights: Blob,
     /// The object that `load_model` returns.
     pub value: Value,
-    /// Two saves that share one of these are the same save, by another rank or attempt.
-    pub marks: Vec<String>,
+    /// The same for a gang's ranks that save one model together.
+    pub peer_mark: Option<String>,
+    /// The same for a job's saves that are alike in all.
+    pub repeat_mark: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -170,10 +172,16 @@ impl Store {
     }
 
     fn add_version(&self, model: Model) -> Result<Model> {
-        let repeats = |other: &Model| other.marks.iter().any(|mark| model.marks.contains(mark));
+        let is_peer_s = |other: &Model| model.peer_mark.is_some() && other.peer_mark == model.peer_mark;
+        let is_repeated =
+            |other: &Model| model.repeat_mark.is_some() && other.repeat_mark == model.repeat_mark;
         let (versions, highest) = self.versions(&model.name)?;
-        let recent = versions.take(if model.marks.is_empty() { 0 } else { REPEATS_WITHIN });
-        if let Some(same) = recent.flatten().find(repeats) {
+        let recent = versions.take(if model.peer_mark.is_some() { PEERS_WITHIN } else { 1 }).enumerate();
+        let mut recent = recent.filter_map(|(age, other)| Some((age, other.ok()?)));
+        // To repeat an older version is to make it the newest again.
+        if let Some((_, same)) =
+            recent.find(|(age, other)| is_peer_s(other) || (*age == 0 && is_repeated(other)))
+        {
             return Ok(same);
         }
         let mut new = Model { version: highest, created: Timestamp::now(), ..model.clone() };
@@ -185,7 +193,7 @@ impl Store {
             {
                 return Ok(new);
             }
-            if let Some(same) = self.record(&new.name, new.version)?.filter(repeats) {
+            if let Some(same) = self.record(&new.name, new.version)?.filter(is_peer_s) {
                 return Ok(same);
             }
         }
@@ -197,7 +205,7 @@ impl Store {
     }
 
     /// Those of the versions that are not in `known`, which it adds them to.
-    pub(crate) fn model_blobs(&self, known: &mut std::collections::HashSet<String>) -> Result<Vec<Blob>> {
+    pub(crate) fn model_blobs(&self, known: &mut HashSet<String>) -> Result<Vec<Blob>> {
         let mut ids = self.model_ids()?;
         ids.retain(|(name, version)| known.insert(key(name, *version)));
         let mut blobs = Vec::new();
@@ -212,12 +220,12 @@ impl Store {
         Ok(blobs)
     }
 
-    /// How the models that `job` loaded differ today, in words. A version that it saved itself is no change.
-    pub fn changed_models(&self, job: &str, uses: &Uses) -> Result<Vec<String>> {
+    /// How the models that a job loaded differ today, in words. A version whose job `comes_later` is no change.
+    pub fn changed_models(&self, comes_later: &dyn Fn(&str) -> bool, uses: &Uses) -> Result<Vec<String>> {
         let mut changes = Vec::new();
         for (query, then) in &uses.models {
             match self.find_model(query)? {
-                Some(now) if now.stamp() == then || now.lineage.job.as_deref() == Some(job) => {}
+                Some(now) if now.stamp() == then || now.lineage.job.as_deref().is_some_and(comes_later) => {}
                 Some(now) => changes.push(format!("model {query} changed, and is now {}", now.id())),
                 None if then == Model::ABSENT => {}
                 None => changes.push(format!("model {query} was removed")),
@@ -231,17 +239,23 @@ impl Store {
         Ok(changes)
     }
 
-    /// For a cache hit. As if its job had run again, what that saved last under each name becomes the newest.
+    /// For a cache hit. As if its job had run again, what that saved last under each name and tag becomes the newest.
     pub fn renew_models(&self, owner: &Owner, uses: &Uses) -> Result<()> {
         let mut saved = uses.saved.keys().map(|id| self.model(id)).collect::<Result<Vec<_>>>()?;
         saved.sort_by_key(|model| model.version);
-        for model in
-            BTreeMap::from_iter(saved.into_iter().map(|model| (model.name.clone(), model))).into_values()
-        {
-            if self.model(&model.name)?.stamp() != model.stamp() {
-                self.retrieve(owner, &model.value)?;
-                self.add_version(Model { marks: Vec::new(), ..model })?;
-            }
+        let queries = saved.iter().flat_map(|model| {
+            let tags = model.tags.iter().map(String::as_str).chain(["latest"]);
+            tags.map(move |tag| (format!("{}:{tag}", model.name), model))
+        });
+        let last = BTreeMap::from_iter(queries);
+        let mut stale = HashSet::new();
+        for (query, model) in &last {
+            stale.extend((self.model(query)?.stamp() != model.stamp()).then_some(&model.name));
+        }
+        let is_last = |model: &Model| last.values().any(|each| std::ptr::eq(*each, model));
+        for model in saved.iter().filter(|model| stale.contains(&model.name) && is_last(model)) {
+            self.retrieve(owner, &model.value)?;
+            self.add_version(Model { peer_mark: None, repeat_mark: None, ..model.clone() })?;
         }
         Ok(())
     }

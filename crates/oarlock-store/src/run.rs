@@ -15,7 +15,7 @@ pub(crate) const RUNS: &str = "runs";
 pub(crate) const JOURNALS: &str = "journals";
 pub(crate) const HEARTBEATS: &str = "alive";
 pub(crate) const LOGS: &str = "logs";
-pub(crate) const METRICS: &str = "metrics";
+pub(crate) const METRICS: [&str; 2] = ["metrics", "measurements"];
 const CLAIMS: &str = "claims";
 const CANCELLED: &str = "cancelled";
 const CHECKPOINTS: &str = "checkpoints";
@@ -231,7 +231,9 @@ impl Run {
         self.drop_checkpoints(job)?;
         let own = split_job_id(job).1;
         let mut logs = Growing::list(self.objects(), &self.key(LOGS))?;
-        logs.append(&mut Growing::list(self.objects(), &self.key(METRICS))?);
+        for directory in METRICS {
+            logs.append(&mut Growing::list(self.objects(), &self.key(directory))?);
+        }
         let logs =
             logs.iter().filter(|(name, _)| split_job_id(name).0 == own).flat_map(|(_, file)| file.keys());
         self.objects().delete(&logs.chain([self.key(SUMMARY)]).collect::<Vec<_>>())?;

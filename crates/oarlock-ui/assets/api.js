@@ -8,7 +8,8 @@ if (given.searchParams.has("token")) {
 }
 
 const PAUSE = 600;
-const filled = (query) => new URLSearchParams(Object.entries(query).filter(([, value]) => value !== "" && value != null));
+const filled = (query) =>
+  new URLSearchParams(Object.entries(query).filter(([, value]) => value !== "" && value != null));
 
 /** For an image or a download, which can send no header. */
 export const address = (route, query) => `/api/${route}?${filled({ ...query, token: localStorage.getItem("token") })}`;

@@ -2,11 +2,21 @@
 
 import { address, get, poll } from "./api.js";
 import { card, choice, code, empty, h, input, parameter, region, setParameters } from "./dom.js";
-import { bytes, compact, count, number, seconds } from "./format.js";
+import { bytes, count, number, seconds } from "./format.js";
+import { plot } from "./plot.js";
 
-const HEIGHT = 220;
-const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
-const COLOURS = ["#3b82f6", "#f97316", "#10b981", "#ec4899", "#8b5cf6", "#ca8a04", "#06b6d4", "#ef4444", "#65a30d", "#78716c"];
+const COLOURS = [
+  "#3b82f6",
+  "#f97316",
+  "#10b981",
+  "#ec4899",
+  "#8b5cf6",
+  "#ca8a04",
+  "#06b6d4",
+  "#ef4444",
+  "#65a30d",
+  "#78716c",
+];
 export const colour = (at) => COLOURS[at % COLOURS.length];
 
 const percent = (share) => `${Math.round(share * 100)}%`;
@@ -21,101 +31,34 @@ const SYSTEM = new Map([
   ["system/gpu_joules", ["GPU energy", (joules) => `${number(joules / 3600)} Wh`]],
 ]);
 
-function smoothed(values, weight) {
-  let [sum, total] = [0, 0];
-  return values.map((value) => (value === null ? null : (sum = sum * weight + value) / (total = total * weight + 1)));
-}
-
-/** Each line is a faint series as it was logged, and a strong one that is smoothed. */
-function columns(lines, { smoothing, isLog }) {
-  const finite = (value) => (typeof value === "number" && (!isLog || value > 0) ? value : null);
-  const tables = lines.map(({ steps, values, means }) => {
-    let repeats = 0;
-    const distinct = steps.map((step, at) => step + (repeats = step === steps[at - 1] ? repeats + 1 : 0) * 1e-4);
-    return [distinct, values.map(finite), smoothed((means.length ? means : values).map(finite), smoothing)];
-  });
-  return uPlot.join(tables);
-}
-
-function plot(format, isTimed, zoom) {
-  const [element, tip] = [h("div.plot"), h("div.tip", { hidden: true })];
-  let chart, lines, settings, shape;
-  const themed = (name) => () => getComputedStyle(document.body).getPropertyValue(name);
-  const axis = { stroke: themed("--muted"), grid: { stroke: themed("--grid"), width: 1 }, ticks: { show: false }, font: "11px system-ui" };
-
-  function hover({ cursor, width }) {
-    if ((tip.hidden = cursor.idx == null)) return;
-    const step = Math.round(chart.data[0][cursor.idx]);
-    const rows = lines.slice(0, 12).filter(({ steps }) => steps[0] <= step && step <= steps.at(-1)).map((line) => {
-      const value = line.values[line.steps.findLastIndex((each) => each <= step)];
-      return h("div", null, h("i.dot", { style: { background: line.colour } }), line.label, h("b", null, typeof value === "number" ? format(value) : value));
-    });
-    tip.replaceChildren(h("div.muted", null, isTimed ? `after ${seconds(step)}` : `step ${count(step)}`), ...rows);
-    tip.classList.toggle("left", cursor.left > width / 2 - 50);
-  }
-
-  function select(chart) {
-    const { left, width } = chart.select;
-    if (width > 4) zoom(Math.floor(chart.posToVal(left, "x")), Math.ceil(chart.posToVal(left + width, "x")));
-    chart.setSelect({ width: 0, height: 0 }, false);
-  }
-
-  function create(data) {
-    const series = lines.flatMap((line) => [
-      { stroke: line.colour, alpha: 0.22, width: 1, points: { show: false } },
-      { stroke: line.colour, width: 1.75, points: { show: line.steps.length < 25, size: 5, fill: line.colour } },
-    ]);
-    const labels = (text) => (_, ticks) => ticks.map((tick) => (tick == null ? null : text(tick)));
-    const x = { ...axis, size: 28, space: 70, values: labels(isTimed ? (tick) => (tick ? seconds(tick) : "0") : (tick) => (Number.isInteger(tick) ? compact(tick) : null)) };
-    const fromZero = (_, low, high) => [0, high * 1.1 || 1];
-    const options = {
-      width: element.clientWidth || 400,
-      height: HEIGHT,
-      legend: { show: false },
-      cursor: { y: false, points: { show: false }, drag: { x: Boolean(zoom), setScale: false } },
-      scales: { x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) }, y: isTimed ? { range: fromZero } : { distr: settings.isLog ? 3 : 1 } },
-      axes: [x, { ...axis, size: isTimed ? 72 : 56, values: labels(format), ...(format === bytes && { incrs: POWERS_OF_TWO }) }],
-      series: [{}, ...series],
-      hooks: { setCursor: [hover], setSelect: [select] },
-    };
-    chart?.destroy();
-    chart = new uPlot(options, data, element);
-    element.append(tip);
-  }
-
-  const sizes = new ResizeObserver(() => {
-    if (element.isConnected) return chart?.setSize({ width: element.clientWidth, height: HEIGHT });
-    chart?.destroy();
-    sizes.disconnect();
-  });
-  sizes.observe(element);
-  element.redraw = () => chart?.redraw(false);
-  element.show = (...given) => {
-    [lines, settings] = given;
-    const data = columns(lines, settings);
-    const isSame = shape === (shape = JSON.stringify([settings.isLog, lines.map((line) => [line.colour, line.steps.length < 25])]));
-    if (isSame) chart.setData(data);
-    else create(data);
-  };
-  return element;
-}
-
 function figure(name, zoom) {
   const [title, format] = SYSTEM.get(name) ?? [name, number];
   const text = (value) => (typeof value === "number" ? format(value) : value);
   const drawing = plot(format, SYSTEM.has(name), zoom);
-  const caption = region("figcaption", (last, wrong) => [h("strong", { title: name }, title), wrong && h("span.tag.failed", null, wrong), h("span.last", null, last)]);
+  const caption = region("figcaption", (last, wrong) => [
+    h("strong", { title: name }, title),
+    wrong && h("span.tag.failed", null, wrong),
+    h("span.last", null, last),
+  ]);
   const legend = region("div.legend", (lines, more) => [
-    lines.length > 1 && lines.map(([label, background, last]) => h("span.key", null, h("i.dot", { style: { background } }), label, h("b", null, last))),
+    lines.length > 1 &&
+      lines.map(([label, background, last]) =>
+        h("span.key", null, h("i.dot", { style: { background } }), label, h("b", null, last)),
+      ),
     more > 0 && h("span.muted", null, `and ${count(more)} more`),
   ]);
   let drawn;
   return Object.assign(h("figure", { "aria-label": title }, caption, drawing, legend), {
     show({ lines, count: total }, settings) {
       if (drawn === (drawn = JSON.stringify([lines, total, settings]))) return;
-      const wrong = lines.flatMap(({ values, steps }) => values.flatMap((value, at) => (typeof value === "string" ? `${value} at step ${count(steps[at])}` : [])))[0];
+      const wrong = lines.flatMap(({ values, steps }) =>
+        values.flatMap((value, at) => (typeof value === "string" ? `${value} at step ${count(steps[at])}` : [])),
+      )[0];
       caption.show(lines.length === 1 ? text(lines[0].last) : "", wrong);
-      legend.show(lines.map((line) => [line.label, line.colour, text(line.last)]), total - lines.length);
+      legend.show(
+        lines.map((line) => [line.label, line.colour, text(line.last)]),
+        total - lines.length,
+      );
       drawing.show(lines, settings);
     },
   });
@@ -134,16 +77,25 @@ function gallery(ids, zoom, nothing) {
         for (const line of lines) {
           const words = [
             ids.length > 1 && ids[run].slice(0, 6),
-            (ids.length > 1 ? lines : all).some((other) => other.job !== line.job) && `${line.task} ${line.job.slice(13, 17)}`,
+            (ids.length > 1 ? lines : all).some((other) => other.job !== line.job) &&
+              `${line.task} ${line.job.slice(13, 17)}`,
             lines.some((other) => other.rank !== line.rank) && `rank ${line.rank}`,
           ];
           const label = words.filter(Boolean).join(" ");
           if (!places.has(label)) places.set(label, places.size);
-          chart.lines.push({ ...line, label, colour: colour(ids.length > 1 ? run : places.get(label)) });
+          chart.lines.push({
+            ...line,
+            label,
+            colour: colour(
+              ids.length > 1 && line === lines[0] ? run : (ids.length > 1 ? ids.length : 0) + places.get(label),
+            ),
+          });
         }
       }
     });
-    const names = [...SYSTEM.keys()].filter((name) => charts.has(name)).concat([...charts.keys()].filter((name) => !SYSTEM.has(name)).sort());
+    const names = [...SYSTEM.keys()]
+      .filter((name) => charts.has(name))
+      .concat([...charts.keys()].filter((name) => !SYSTEM.has(name)).sort());
     const more = Math.max(...answers.map((answer) => answer.more));
     const shape = JSON.stringify([names, more, !names.length && nothing().textContent]);
     if (element.dataset.shape !== shape) {
@@ -168,7 +120,12 @@ export function metricsCard(ids) {
   const nothing = () =>
     parameter("metric") || parameter("rank")
       ? empty("No metric matches")
-      : empty("No metrics", "Call ", code("ol.log(loss=loss)"), " in a task or a launched script, and its curve shows here.");
+      : empty(
+          "No metrics",
+          "Call ",
+          code("ol.log(loss=loss)"),
+          " in a task or a launched script, and its curve shows here.",
+        );
   const charts = gallery(ids, (from, to) => change({ from, to }), nothing);
   let answers;
   const show = () => {
@@ -179,18 +136,41 @@ export function metricsCard(ids) {
     reset.hidden = !parameter("from") && !parameter("to");
     tools.hidden = !all.length;
   };
-  const query = () => ({ search: parameter("metric"), rank: parameter("rank"), from: parameter("from"), to: parameter("to") });
+  const query = () => ({
+    search: parameter("metric"),
+    rank: parameter("rank"),
+    from: parameter("from"),
+    to: parameter("to"),
+  });
   const refresh = poll(
     () => Promise.all(ids.map((id) => get("curves", { id, ...query() }))),
     (given) => show((answers = given)),
   );
   const [ranks, scale] = [choice("rank", "Rank of the metrics", refresh), choice("scale", "Scale", show)];
-  scale.show([["", "Linear"], ["log", "Logarithmic"]]);
-  const [from, to] = ["from", "to"].map((end) => input(end, `${end === "from" ? "From" : "To"} step`, refresh, { type: "number", min: 0 }));
+  scale.show([
+    ["", "Linear"],
+    ["log", "Logarithmic"],
+  ]);
+  const [from, to] = ["from", "to"].map((end) =>
+    input(end, `${end === "from" ? "From" : "To"} step`, refresh, { type: "number", min: 0 }),
+  );
   const reset = h("button", { type: "button", onclick: () => change({ from: "", to: "" }) }, "All steps");
   const smoothing = input("smoothing", "Smoothing", show, { type: "range", min: 0, max: 0.99, step: 0.01, value: 0 });
-  const download = ids.length === 1 && h("a.button.plain", { href: address("metrics.csv", { id: ids[0] }), download: `${ids[0]}.csv` }, "CSV");
-  const tools = h("div.tools", { hidden: true }, reset, from, to, h("label.key", null, "Smoothing", smoothing), scale, ranks, input("metric", "Search metrics", refresh), download);
+  const download =
+    ids.length === 1 &&
+    h("a.button.plain", { href: address("metrics.csv", { id: ids[0] }), download: `${ids[0]}.csv` }, "CSV");
+  const tools = h(
+    "div.tools",
+    { hidden: true },
+    reset,
+    from,
+    to,
+    h("label.key", null, "Smoothing", smoothing),
+    scale,
+    ranks,
+    input("metric", "Search metrics", refresh),
+    download,
+  );
   return card("Metrics", tools, charts);
 }
 

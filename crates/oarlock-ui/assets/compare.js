@@ -12,12 +12,24 @@ const MOST_ROWS = 100;
 /** Those that differ come first. */
 function rows(group, ofRuns) {
   const maps = ofRuns.map((pairs) => new Map(pairs));
-  const all = [...new Set(ofRuns.flat().map(([name]) => name))].map((name) => ({ name, texts: maps.map((each) => each.get(name)) }));
+  const all = [...new Set(ofRuns.flat().map(([name]) => name))].map((name) => ({
+    name,
+    texts: maps.map((each) => each.get(name)),
+  }));
   const differs = ({ texts }) => new Set(texts).size > 1;
-  return all.sort((a, b) => differs(b) - differs(a)).slice(0, MOST_ROWS).map((row) => [
-    [h("span.tag", null, group), " ", row.name],
-    ...row.texts.map((text) => h(differs(row) ? "span.differs.wraps" : "span.muted.wraps", null, text ?? (group === "input" ? "not given" : "–"))),
-  ]);
+  return all
+    .sort((a, b) => differs(b) - differs(a))
+    .slice(0, MOST_ROWS)
+    .map((row) => [
+      [h("span.tag", null, group), " ", row.name],
+      ...row.texts.map((text) =>
+        h(
+          differs(row) ? "span.differs.wraps" : "span.muted.wraps",
+          null,
+          text ?? (group === "input" ? "not given" : "–"),
+        ),
+      ),
+    ]);
 }
 
 function latest({ jobs }) {
@@ -33,21 +45,42 @@ function latest({ jobs }) {
 export function compare() {
   const ids = parameter("runs").split(",").filter(Boolean).slice(0, MOST_COMPARED);
   const top = heading([["Runs", "/"]], "Compare");
-  if (!ids.length) return [top, empty("No runs are chosen", "Tick some in ", h("a", { href: "/" }, "the list of runs"), ".")];
+  if (!ids.length)
+    return [top, empty("No runs are chosen", "Tick some in ", h("a", { href: "/" }, "the list of runs"), ".")];
   const values = (side) => (run) => (run[side]?.value == null ? [] : flattened(run[side].value));
   const sheet = region("div", (runs) => {
-    const heads = runs.map((run, at) => h("a.name", { href: linkTo(run.run) }, h("i.dot", { style: { background: colour(at) } }), run.name, " ", h("span.id", null, run.run.slice(0, 6))));
-    return table([h("span.unseen", null, "Field"), ...heads], [
-      ["Status", ...runs.map((run) => pill(run.status))],
-      ["Started", ...runs.map((run) => `${moment(run.created)}, took ${took(run.created, run.ended)}`)],
-      ...rows("input", runs.map(values("inputs"))),
-      ...rows("result", runs.map(values("result"))),
-      ...rows("metric", runs.map(latest)),
-    ]);
+    const heads = runs.map((run, at) =>
+      h(
+        "a.name",
+        { href: linkTo(run.run) },
+        h("i.dot", { style: { background: colour(at) } }),
+        run.name,
+        " ",
+        h("span.id", null, run.run.slice(0, 6)),
+      ),
+    );
+    return table(
+      [h("span.unseen", null, "Field"), ...heads],
+      [
+        ["Status", ...runs.map((run) => pill(run.status))],
+        ["Started", ...runs.map((run) => `${moment(run.created)}, took ${took(run.created, run.ended)}`)],
+        ...rows("input", runs.map(values("inputs"))),
+        ...rows("result", runs.map(values("result"))),
+        ...rows("metric", runs.map(latest)),
+      ],
+    );
   });
   poll(
     () => Promise.all(ids.map((id) => get("run", { id }))),
     (runs) => sheet.show(runs, tick(runs)),
   );
-  return [top, h("div.stack", null, metricsCard(ids), card("Inputs and results", h("span.muted", null, "Differences are highlighted"), sheet))];
+  return [
+    top,
+    h(
+      "div.stack",
+      null,
+      metricsCard(ids),
+      card("Inputs and results", h("span.muted", null, "Differences are highlighted"), sheet),
+    ),
+  ];
 }

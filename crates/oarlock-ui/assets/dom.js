@@ -23,11 +23,26 @@ export const svg = (tag, attributes, ...children) =>
 
 const FOCUSABLE = "a, button, input, select, summary, [tabindex]";
 
+// Drawing waits while the user presses a button or has text selected, or the click or the selection would be lost.
+const held = new Map();
+let pressed = null;
+const release = () => setTimeout(() => [...held].forEach(([element, data]) => element.show(...data)));
+addEventListener("pointerdown", (event) => (pressed = event.target));
+for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => release((pressed = null)));
+document.addEventListener("selectionchange", release);
+
+function isInUse(element) {
+  const selection = getSelection();
+  return element.contains(pressed) || (!selection.isCollapsed && element.contains(selection.anchorNode));
+}
+
 /** An element that is drawn again only when its data changes, and then keeps its focus, scrolling and open parts. */
 export function region(selector, draw, attributes) {
   const element = h(selector, attributes);
   let drawn;
   element.show = (...data) => {
+    if (isInUse(element)) return void held.set(element, data);
+    held.delete(element);
     if (drawn === (drawn = JSON.stringify(data))) return;
     const all = (query) => [...element.querySelectorAll(query)];
     const focused = all(FOCUSABLE).indexOf(document.activeElement);
@@ -43,7 +58,12 @@ export function region(selector, draw, attributes) {
 }
 
 export const card = (title, tools, ...body) =>
-  h("section.card", { "aria-label": title }, h("header", null, h("h2", null, title), h("div.tools", null, tools)), body);
+  h(
+    "section.card",
+    { "aria-label": title },
+    h("header", null, h("h2", null, title), h("div.tools", null, tools)),
+    body,
+  );
 
 export const empty = (title, ...advice) => h("div.empty", null, h("strong", null, title), h("p", null, advice));
 
@@ -53,12 +73,22 @@ export const code = (text) => h("code", null, text);
 export function table(headings, rows) {
   const kinds = headings.map((each) => (each.endsWith?.("#") ? ".number" : ""));
   const head = headings.map((each, at) => h("th" + kinds[at], { scope: "col" }, kinds[at] ? each.slice(0, -1) : each));
-  const body = rows.map((cells) => h("tr", null, cells.map((cell, at) => h("td" + kinds[at], null, cell))));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      null,
+      cells.map((cell, at) => h("td" + kinds[at], null, cell)),
+    ),
+  );
   return h("div.scroll", null, h("table", null, h("thead", null, h("tr", null, head)), h("tbody", null, body)));
 }
 
 export const facts = (pairs) =>
-  h("dl.facts", null, pairs.filter(([, fact]) => fact).map(([name, fact]) => h("div", null, h("dt", null, name), h("dd", null, fact))));
+  h(
+    "dl.facts",
+    null,
+    pairs.filter(([, fact]) => fact).map(([name, fact]) => h("div", null, h("dt", null, name), h("dd", null, fact))),
+  );
 
 export const stateOf = (it) => (it.cached ? "cached" : it.status);
 
@@ -90,7 +120,13 @@ function bound(name, changed) {
 }
 
 export function input(name, label, changed, attributes) {
-  const element = h("input", { type: "search", placeholder: label, "aria-label": label, oninput: bound(name, changed), ...attributes });
+  const element = h("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    oninput: bound(name, changed),
+    ...attributes,
+  });
   return Object.assign(element, { value: parameter(name) || (attributes?.value ?? "") });
 }
 

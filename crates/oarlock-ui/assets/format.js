@@ -28,7 +28,8 @@ export function seconds(total) {
   return `${Math.floor(total / whole)} ${unit[whole]} ${Math.floor((total % whole) / part)} ${unit[part]}`;
 }
 
-export const took = (from, to) => (from ? seconds(Math.max((to ? new Date(to) : Date.now()) - new Date(from), 0) / 1000) : "");
+export const took = (from, to) =>
+  from ? seconds(Math.max((to ? new Date(to) : Date.now()) - new Date(from), 0) / 1000) : "";
 
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });

@@ -25,8 +25,14 @@ export function jobFacts(job) {
 function ending(attempt) {
   const { failure, ended } = attempt;
   if (!failure) return h("span.muted", null, ended ? "" : "running");
-  const text = [h(`span.tag.${failure.kind === "preempted" ? "cancelled" : "failed"}`, null, failure.kind), " ", failure.message];
-  return failure.detail ? h("details.wraps", null, h("summary", null, text), h("pre.scroll", null, failure.detail)) : h("span.wraps", null, text);
+  const text = [
+    h(`span.tag.${failure.kind === "preempted" ? "cancelled" : "failed"}`, null, failure.kind),
+    " ",
+    failure.message,
+  ];
+  return failure.detail
+    ? h("details.wraps", null, h("summary", null, text), h("pre.scroll", null, failure.detail))
+    : h("span.wraps", null, text);
 }
 
 export function story(job, saves) {
@@ -43,8 +49,15 @@ export function story(job, saves) {
       ending(attempt),
     ];
   });
-  const unwritten = job.checkpoints.filter((each) => each.error).map((each) => h("p.note", null, `The checkpoint of step ${each.step} could not be written: ${each.error}`));
-  const key = [["attempt", "attempt"], ["lost", "failed"], ["recovery", "recovery"], ["save", "checkpoint stored"]];
+  const unwritten = job.checkpoints
+    .filter((each) => each.error)
+    .map((each) => h("p.note", null, `The checkpoint of step ${each.step} could not be written: ${each.error}`));
+  const key = [
+    ["attempt", "attempt"],
+    ["lost", "failed"],
+    ["recovery", "recovery"],
+    ["save", "checkpoint stored"],
+  ];
   return card(
     "Timeline",
     key.map(([kind, text]) => h("span.key", null, h(`i.${kind}`), text)),

@@ -21,20 +21,51 @@ export function logsCard(id, title) {
   };
   const draw = ({ lines, is_whole: isWhole, bytes: size }, search) => {
     if (!lines.length) {
-      if (job?.cached_from) return empty("The result came from the cache", h("a", { href: linkTo(job.cached_from) }, "See the job that made it"));
-      return size ? empty("No line matches") : empty("No output", job ? "What its ranks print shows here." : "A detached workflow's prints show here. Each job has logs of its own.");
+      if (job?.cached_from)
+        return empty(
+          "The result came from the cache",
+          h("a", { href: linkTo(job.cached_from) }, "See the job that made it"),
+        );
+      return size
+        ? empty("No line matches")
+        : empty(
+            "No output",
+            job
+              ? "What its ranks print shows here."
+              : "A detached workflow's prints show here. Each job has logs of its own.",
+          );
     }
     const hasRanks = job?.attempts.some((each) => each.world_size > 1);
-    const earlier = wanted < MOST_LINES ? h("button", { type: "button", onclick: () => anew(Math.min(wanted * 4, MOST_LINES)) }, "Show earlier lines") : `These are the last ${count(MOST_LINES)} lines. Search for earlier ones, or use oarlock logs.`;
+    const earlier =
+      wanted < MOST_LINES
+        ? h("button", { type: "button", onclick: () => anew(Math.min(wanted * 4, MOST_LINES)) }, "Show earlier lines")
+        : `These are the last ${count(MOST_LINES)} lines. Search for earlier ones, or use oarlock logs.`;
     const rows = lines.map((line, at) => [
       at > 0 && line.attempt !== lines[at - 1].attempt && h("div.divider", null, `Attempt ${line.attempt}`),
-      h(`div.row.${line.note ? "remark" : line.stream}`, null, h("time", null, clock(line.micros / 1000)), hasRanks && h("span.rank", null, `rank ${line.rank}`), h("span", null, marked(line.text.replace(TERMINAL_CODES, ""), search))),
+      h(
+        `div.row.${line.note ? "remark" : line.stream}`,
+        null,
+        h("time", null, clock(line.micros / 1000)),
+        hasRanks && h("span.rank", null, `rank ${line.rank}`),
+        h("span", null, marked(line.text.replace(TERMINAL_CODES, ""), search)),
+      ),
     ]);
     return [!isWhole && h("div.divider", null, earlier), rows];
   };
-  const [log, size] = [region("div.log", draw, { tabindex: 0, role: "group", "aria-label": "Lines" }), region("span.muted", (total) => total > 0 && bytes(total))];
+  const [log, size] = [
+    region("div.log", draw, { tabindex: 0, role: "group", "aria-label": "Lines" }),
+    region("span.muted", (total) => total > 0 && bytes(total)),
+  ];
   const refresh = poll(
-    () => get("logs", { id, seen, lines: wanted, search: parameter("find"), rank: parameter("of"), attempt: parameter("attempt") }),
+    () =>
+      get("logs", {
+        id,
+        seen,
+        lines: wanted,
+        search: parameter("find"),
+        rank: parameter("of"),
+        attempt: parameter("attempt"),
+      }),
     (answer) => {
       const below = log.scrollHeight - log.scrollTop - log.clientHeight;
       // New lines do not move what the user has scrolled up to read.
@@ -44,7 +75,10 @@ export function logsCard(id, title) {
       size.show((seen = answer.bytes));
     },
   );
-  const [ranks, attempts] = [choice("of", "Rank of the logs", () => anew()), choice("attempt", "Attempt", () => anew())];
+  const [ranks, attempts] = [
+    choice("of", "Rank of the logs", () => anew()),
+    choice("attempt", "Attempt", () => anew()),
+  ];
   return Object.assign(card(title, [size, ranks, attempts, input("find", "Search logs", () => anew())], log), {
     show(given) {
       const all = (job = given)?.attempts ?? [];

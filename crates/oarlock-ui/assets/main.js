@@ -14,7 +14,8 @@ function view() {
   if (section === "compare") return compare();
   if (section === "models") return first ? model(`${first}:${second || "latest"}`) : models();
   if (!first) return runs();
-  if (!second || (second === "jobs" && third)) return run(third ? `${first}-${third}` : first);
+  if (!second || (second === "jobs" && third))
+    return run(third ? `${first}-${third.replace(/^[0-9a-f]{12}-/, "")}` : first);
   return empty("There is no such page", h("a", { href: "/" }, "See all runs"));
 }
 

@@ -9,7 +9,8 @@ import { download, fields, fileList } from "./values.js";
 const idOf = ({ name, version }) => `${name}:${version}`;
 const modelLink = (id) => h("a.name", { href: linkToModel(id) }, id);
 const tags = (model) => model.tags.map((tag) => [h("span.tag", null, tag), " "]);
-const maker = ({ run, job, task }) => run && [h("a", { href: linkTo(job ?? run) }, task ?? "run"), " ", h("span.id", null, shortId(job ?? run))];
+const maker = ({ run, job, task }) =>
+  run && [h("a", { href: linkTo(job ?? run) }, task ?? "run"), " ", h("span.id", null, shortId(job ?? run))];
 
 export const modelTable = (models) =>
   table(
@@ -29,12 +30,17 @@ export function models() {
   let all = [];
   const list = region("div", (newest) => {
     if (newest.length) return modelTable(newest);
-    return all.length ? empty("No model matches") : empty("No models yet", "Save one with ", code('ol.save_model(model, "name")'), ". Each save is a new version.");
+    return all.length
+      ? empty("No model matches")
+      : empty("No models yet", "Save one with ", code('ol.save_model(model, "name")'), ". Each save is a new version.");
   });
   const show = () => {
-    const isFound = (model) => [model.name, model.type, ...model.tags].join(" ").toLowerCase().includes(parameter("search").toLowerCase());
+    const isFound = (model) =>
+      [model.name, model.type, ...model.tags].join(" ").toLowerCase().includes(parameter("search").toLowerCase());
     const newest = new Map();
-    all.filter(isFound).forEach((model) => newest.set(model.name, { ...model, versions: (newest.get(model.name)?.versions ?? 0) + 1 }));
+    all
+      .filter(isFound)
+      .forEach((model) => newest.set(model.name, { ...model, versions: (newest.get(model.name)?.versions ?? 0) + 1 }));
     list.show([...newest.values()].sort((a, b) => new Date(b.created) - new Date(a.created)));
   };
   poll(
@@ -46,12 +52,26 @@ export function models() {
 
 function signature({ signature: { inputs, outputs } }) {
   const rows = (side, specs) => specs.map((spec) => [h("span.tag", null, side), spec.name, code(tensor(spec))]);
-  const advice = !outputs.length && h("p.note", null, "With ", code("example_input"), ", ", code("save_model"), " records shapes and the graph's edges.");
+  const advice =
+    !outputs.length &&
+    h(
+      "p.note",
+      null,
+      "With ",
+      code("example_input"),
+      ", ",
+      code("save_model"),
+      " records shapes and the graph's edges.",
+    );
   return [table(["Side", "Name", "Tensor"], [...rows("input", inputs), ...rows("output", outputs)]), advice];
 }
 
 export const describedModel = (model, title) =>
-  card(title, h("span.muted", null, `${model.type}, ${count(model.parameters)} parameters`), h("div.pair", null, h("div", null, signature(model)), h("div", null, layerGraph(model.graph))));
+  card(
+    title,
+    h("span.muted", null, `${model.type}, ${count(model.parameters)} parameters`),
+    h("div.pair", null, h("div", null, signature(model)), h("div", null, layerGraph(model.graph))),
+  );
 
 function lineage({ lineage: from, descendants }) {
   const links = (ids) => ids.length > 0 && ids.map((id) => [modelLink(id), " "]);
@@ -59,7 +79,15 @@ function lineage({ lineage: from, descendants }) {
   return card(
     "Lineage",
     null,
-    h("div.padded", null, facts([["Made by", maker(from) ?? "a program outside any run"], ["Built on", links(from.models)], ["Led to", links(descendants.map(idOf))]])),
+    h(
+      "div.padded",
+      null,
+      facts([
+        ["Made by", maker(from) ?? "a program outside any run"],
+        ["Had loaded", links(from.models)],
+        ["Loaded for", links(descendants.map(idOf))],
+      ]),
+    ),
     h("h3", null, "Inputs"),
     fields(from.inputs, "None are recorded."),
     h("h3", null, "Code"),
@@ -75,13 +103,30 @@ export function model(id) {
       ["Parameters", count(model.parameters)],
       ["Trainable", count(model.trainable_parameters)],
       ["Saved", moment(model.created)],
-      ["Weights", download({ ...model.weights, name: `${model.name}-${model.version}.safetensors` }, `${bytes(model.weights.size)} of safetensors`)],
+      [
+        "Weights",
+        download(
+          { ...model.weights, name: `${model.name}-${model.version}.safetensors` },
+          `${bytes(model.weights.size)} of safetensors`,
+        ),
+      ],
       ["Load it", code(`ol.load_model("${idOf(model)}")`)],
     ]),
     h(
       "div.stack",
       null,
-      h("div.pair", null, h("div.stack", null, card("Signature", null, signature(model)), card("Metadata", null, fields(model.metadata, "It has none.")), lineage(model)), card("Layers", null, layerGraph(model.graph))),
+      h(
+        "div.pair",
+        null,
+        h(
+          "div.stack",
+          null,
+          card("Signature", null, signature(model)),
+          card("Metadata", null, fields(model.metadata, "It has none.")),
+          lineage(model),
+        ),
+        card("Layers", null, layerGraph(model.graph)),
+      ),
       card("Versions", null, modelTable(model.versions.toReversed().slice(0, 500))),
     ),
   ]);

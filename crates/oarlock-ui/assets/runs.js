@@ -10,7 +10,8 @@ export const MOST_COMPARED = 10;
 
 export function runs() {
   const picked = new Set(parameter("picked").split(",").filter(Boolean));
-  const filter = () => Object.fromEntries(["search", "status", "experiment", "limit"].map((name) => [name, parameter(name)]));
+  const filter = () =>
+    Object.fromEntries(["search", "status", "experiment", "limit"].map((name) => [name, parameter(name)]));
   const change = (changes) => () => {
     setParameters(changes);
     refresh();
@@ -37,7 +38,12 @@ export function runs() {
   );
 
   const row = (run) => [
-    h("input", { type: "checkbox", "aria-label": `Compare ${run.run}`, checked: picked.has(run.run), onchange: (event) => pick(run.run, event.target.checked) }),
+    h("input", {
+      type: "checkbox",
+      "aria-label": `Compare ${run.run}`,
+      checked: picked.has(run.run),
+      onchange: (event) => pick(run.run, event.target.checked),
+    }),
     [h("a.name", { href: linkTo(run.run) }, run.name || "(starting)"), " ", h("span.id", null, run.run)],
     pill(run.status),
     run.experiment && h("span.tag", null, run.experiment),
@@ -49,13 +55,25 @@ export function runs() {
 
   const list = region("div", ({ total, found, unread, runs }) => {
     if (!total) {
-      return empty("No runs yet", "Start one with ", code("oarlock run flow.py main"), " or ", code("oarlock launch train.py"), ". It shows here at once.");
+      return empty(
+        "No runs yet",
+        "Start one with ",
+        code("oarlock run flow.py main"),
+        " or ",
+        code("oarlock launch train.py"),
+        ". It shows here at once.",
+      );
     }
-    const more = found > runs.length && h("button", { type: "button", onclick: change({ limit: runs.length + 4 * PAGE }) }, "Show more");
+    const more =
+      found > runs.length &&
+      h("button", { type: "button", onclick: change({ limit: runs.length + 4 * PAGE }) }, "Show more");
     const note = `${count(runs.length)} of ${counted(found, "run")}${unread ? `; reading ${count(unread)} older ones` : ""}`;
     return [
       runs.length
-        ? table([h("span.unseen", null, "Compare"), "Run", "Status", "Experiment", "Started", "Took#", "Jobs#", "Cached#"], runs.map(row))
+        ? table(
+            [h("span.unseen", null, "Compare"), "Run", "Status", "Experiment", "Started", "Took#", "Jobs#", "Cached#"],
+            runs.map(row),
+          )
         : empty("No run matches", h("a", { href: "/" }, "Clear the search and the filters")),
       h("footer", null, h("span.muted", null, note), more),
     ];
@@ -73,5 +91,8 @@ export function runs() {
     (answer) => answer.unread,
   );
   const tools = h("div.tools", null, comparison, input("search", "Search runs", refresh), experiments);
-  return [heading([], "Runs", store), h("section.card", { "aria-label": "Runs" }, h("header", null, tabs, tools), list)];
+  return [
+    heading([], "Runs", store),
+    h("section.card", { "aria-label": "Runs" }, h("header", null, tabs, tools), list),
+  ];
 }

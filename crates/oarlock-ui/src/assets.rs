@@ -21,6 +21,7 @@ const FILES: &[(&str, &str)] = embedded![
     "logs.js",
     "main.js",
     "models.js",
+    "plot.js",
     "run.js",
     "runs.js",
     "style.css",

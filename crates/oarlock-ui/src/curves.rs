@@ -65,7 +65,7 @@ fn means(points: &[Point], shown: &[Point]) -> Vec<Number> {
 pub(crate) fn curves(site: &Site, wanted: Wanted) -> Result<Json> {
     let open = site.open(&wanted.id)?;
     let (jobs, mut metrics) = (open.view(&wanted.id)?.0.jobs, lock(&open.metrics));
-    metrics.read(&jobs)?;
+    metrics.read(&jobs, wanted.system)?;
     let (search, mut names, mut all_ranks) = (wanted.search.to_lowercase(), BTreeSet::new(), BTreeSet::new());
     for (name, ranks) in
         jobs.iter().flat_map(|job| metrics.names(job)).filter(|(name, _)| is_system(name) == wanted.system)
@@ -113,7 +113,7 @@ pub(crate) async fn csv(State(site): State<Arc<Site>>, Query(Target { id }): Que
     let write = move || {
         let (open, mut table) = (site.open(&id)?, Vec::new());
         let (jobs, mut metrics) = (open.view(&id)?.0.jobs, lock(&open.metrics));
-        metrics.read(&jobs)?;
+        metrics.read(&jobs, false)?;
         let of =
             |job| metrics.curves(job, |name| !is_system(name), Ranks::All).map(move |curve| (job, curve));
         write_csv(&mut table, jobs.iter().flat_map(of))?;

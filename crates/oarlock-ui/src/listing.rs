@@ -13,6 +13,7 @@ use crate::{Site, lock};
 
 /// A run that has ended may be resumed. That shows after the first time among the newest runs, and the second among all.
 const TRUSTED_FOR: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(120)];
+const UNREADABLE: &str = "(unreadable)";
 const NEWEST: usize = 100;
 /// A request reads no more of a bucket, and says how many runs it has left for the next.
 const AT_ONCE: usize = 200;
@@ -31,7 +32,7 @@ pub(crate) struct Filter {
 
 /// A damaged run is listed, so that its page can say what is wrong.
 fn unreadable(RunId { created, id }: &RunId) -> RunSummary {
-    let (run, name, created) = (id.clone(), "(unreadable)".into(), *created);
+    let (run, name, created) = (id.clone(), UNREADABLE.into(), *created);
     RunSummary {
         run,
         name,
@@ -48,7 +49,9 @@ pub(crate) fn list(site: &Site, filter: Filter) -> Result<Json> {
     let (ids, mut known) = (site.store.runs()?, lock(&site.listing.0));
     let is_stale = |(place, id): &(usize, &RunId)| {
         let trusted_for = TRUSTED_FOR[usize::from(*place >= NEWEST)];
-        known.get(&id.id).is_none_or(|(read, run)| !run.status.has_ended() || read.elapsed() > trusted_for)
+        known.get(&id.id).is_none_or(|(read, run)| {
+            !run.status.has_ended() || run.name == UNREADABLE || read.elapsed() > trusted_for
+        })
     };
     let at_once = if site.store.is_remote() { AT_ONCE } else { usize::MAX };
     let stale: Vec<_> =

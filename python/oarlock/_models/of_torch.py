@@ -117,7 +117,7 @@ def _parameters_of_forward(model: nn.Module) -> list[inspect.Parameter]:
 
 
 def trace(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Json:
-    """Runs the model for evaluation, and leaves its modes, its buffers and the random generators as they were."""
+    """Runs the model for evaluation, and leaves its attributes, its buffers and the random generators as they were."""
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
     args, kwargs = _pytree.tree_map_only(
         torch.Tensor, lambda each: each.detach().to(device, copy=True), (args, dict(kwargs))
@@ -129,6 +129,9 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
     with contextlib.ExitStack() as undo, torch.no_grad():
         undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         for module in model.modules():
+            # A lazy module keeps the sizes that it learns.
+            is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
+            undo.callback(vars(module).update, {} if is_lazy else dict(vars(module)))
             undo.callback(setattr, module, "training", module.training)
             module.training = False
             for key, buffer in module.named_buffers(recurse=False):

@@ -34,9 +34,8 @@ def _storage() -> Storage:
 
 
 def _note(kind: str, name: str, stamp: str) -> None:
-    """For the cache, which must go by the first answer that a job got."""
     if _scope.of_rank:
-        _scope.of_rank.uses.setdefault(kind, {}).setdefault(name, stamp)
+        _scope.of_rank.note({kind: {name: stamp}})
 
 
 def _as_plain(value: Any) -> object:
@@ -81,16 +80,17 @@ def save_model(
     weights, learned = kind.weights(model)
     named = {key: contents.of_array(array) for key, array in weights.items()}
     blob, contents.placed = arrays.store_named(named, storage)
-    value, _ = _inputs.store_result(model, "save_model()", contents)
+    value, _ = _inputs.store_result(model, "save_model()", contents, "model")
 
-    place, marks = desk.place(), []
-    if "job_id" in place:
+    place = desk.place()
+    record: Json = {"name": name, "tags": tags, "metadata": metadata, "about": description}
+    if job := place.get("job_id"):
+        record["repeat_mark"] = digest_of(repr((job, value["digest"], tags, metadata)))
+    if job and place["world_size"] > 1:
         _saves[name] += 1
-        hashes = {key: each.hash for key, each in named.items()}
         # Replicas differ in their buffers, such as batch norm's, and may each give their own loss as metadata.
-        by_peer = place["attempt"], _saves[name], tags, [hashes[key] for key in learned]
-        marks = [digest_of(repr((place["job_id"], each))) for each in (by_peer, (hashes, tags, metadata))]
-    record: Json = {"name": name, "tags": tags, "metadata": metadata, "about": description, "marks": marks}
+        alike = job, place["attempt"], _saves[name], tags, [named[key].hash for key in learned]
+        record["peer_mark"] = digest_of(repr(alike))
     record |= {"weights": blob, "value": value, "lineage": lineage.of_this_process(place, storage)}
     saved = storage.driver.ask("save_model", owner=storage.owner, model=record)
     _note("saved", saved["id"], saved["stamp"])

@@ -205,7 +205,8 @@ class Loader:
         self._blobs = blobs
         self._storage = storage
         self._arrays: dict[int, Any] = {}
-        self._shared: dict[int, memoryview] = {}
+        self._mappings: dict[int, memoryview] = {}
+        self._lent: set[tuple[int, int]] = set()
 
     def load(self, index: int) -> Any:
         if index not in self._arrays:
@@ -214,14 +215,13 @@ class Loader:
         return self._arrays[index]
 
     def _data(self, entry: Json) -> memoryview:
-        """A large array is not copied, so it needs a mapping that no equal array writes to."""
-        is_small = entry["size"] < _LARGE
-        mapped = (is_small and self._shared.get(entry["blob"])) or self._storage.read(
-            self._blobs[entry["blob"]]
-        )
-        if is_small:
-            self._shared[entry["blob"]] = mapped
-        return mapped[entry["start"] : entry["start"] + entry["size"]]
+        """A large array is not copied, so an equal one that lies in the same place needs another mapping."""
+        blob, start = place = entry["blob"], entry["start"]
+        if blob not in self._mappings or place in self._lent:
+            self._mappings[blob] = self._storage.read(self._blobs[blob])
+        if entry["size"] >= _LARGE:
+            self._lent.add(place)
+        return self._mappings[blob][start : start + entry["size"]]
 
     def _array(self, entry: Json) -> Any:
         was = entry["was"]

@@ -20,7 +20,12 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
             return wide_array, value.__reduce__()
     for library in "keras", "tf_keras":
         if (keras := sys.modules.get(library)) and isinstance(value, vars(keras).get("Model", ())):
-            return keras_model, (keras, _custom_objects(value, library), *value.__reduce__())
+            return keras_model, (
+                keras,
+                _custom_objects(value, keras),
+                _settings(value, keras),
+                *value.__reduce__(),
+            )
     return None
 
 
@@ -36,7 +41,11 @@ def wide_array(load: Callable[..., object], args: tuple[object, ...]) -> object:
         return load(*args)
 
 
-def _custom_objects(model: Any, library: str) -> list[Any]:
+def _is_custom(kind: Any, keras: Any) -> bool:
+    return kind.__module__.partition(".")[0] not in (keras.__name__, "builtins")
+
+
+def _custom_objects(model: Any, keras: Any) -> dict[str, Any]:
     """Keras saves only their names."""
     layers = list(model._flatten_layers())
     used = [
@@ -44,15 +53,35 @@ def _custom_objects(model: Any, library: str) -> list[Any]:
         *(getattr(each, name, None) for each in layers for name in ("activation", "loss", "optimizer")),
     ]
     kinds = (each if hasattr(each, "__name__") else type(each) for each in used)
+    custom = [each for each in dict.fromkeys(kinds) if _is_custom(each, keras)]
+    return {name: each for each in custom for name in (each.__name__, keras.utils.get_registered_name(each))}
+
+
+def _custom_layers(model: Any, keras: Any) -> list[Any]:
+    return [each for each in model._flatten_layers() if _is_custom(type(each), keras)]
+
+
+def _settings(model: Any, keras: Any) -> list[dict[str, object]]:
+    """Keras builds a layer anew from its arguments, and would forget a plain attribute that has changed since."""
     return [
-        each
-        for each in dict.fromkeys(kinds)
-        if each.__module__.partition(".")[0] not in (library, "builtins")
+        {
+            name: value
+            for name, value in vars(layer).items()
+            if type(value) in (bool, int, float, str) and name[0] != "_" and name not in ("name", "built")
+        }
+        for layer in _custom_layers(model, keras)
     ]
 
 
 def keras_model(
-    keras: Any, custom: list[Any], load: Callable[..., object], args: tuple[object, ...]
+    keras: Any,
+    custom: dict[str, Any],
+    settings: list[dict[str, object]],
+    load: Callable[..., object],
+    args: tuple[object, ...],
 ) -> object:
-    with keras.utils.custom_object_scope({each.__name__: each for each in custom}):
-        return load(*args)
+    with keras.utils.custom_object_scope(custom):
+        model = load(*args)
+    for layer, own in zip(_custom_layers(model, keras), settings, strict=False):
+        vars(layer).update(own)
+    return model

@@ -2,26 +2,28 @@
 
 mod gpus;
 mod inbox;
+mod outlet;
 mod usage;
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use oarlock_store::{LogWriter, Run};
-use oarlock_types::{Assignment, ChunkKind, Point, SYSTEM_PREFIX, Source, Stream};
-use tokio::time::{Instant, sleep};
+use oarlock_types::{Assignment, Point, SYSTEM_PREFIX};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::gpus::Gpus;
 use self::inbox::Inbox;
+use self::outlet::Outlet;
 use self::usage::Usage;
 use crate::Notices;
-use crate::output::Sink;
 use crate::rank::Node;
 
-const BACKLOG: usize = 256 << 20;
+/// How long a job's end waits for its last measurements to be stored.
+const MEASUREMENTS_PATIENCE: Duration = Duration::from_secs(1);
 const COLLECT_EVERY: Duration = Duration::from_millis(200);
 /// How often a gang's ranks are looked at. It is no round number, so that it beats with no step.
 const GLANCE_EVERY: Duration = Duration::from_millis(47);
@@ -30,25 +32,18 @@ const MEASURE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::f
 
 pub(crate) struct Meter {
     inbox: RefCell<Inbox>,
-    writer: Cell<Option<LogWriter>>,
-    /// Starts with the first point, which most small jobs never have.
-    sink: OnceCell<Option<Sink>>,
-    has_logged: Cell<bool>,
+    logged: Outlet,
+    measured: Outlet,
     /// The highest step of each name that this node has logged in this attempt.
     steps: RefCell<BTreeMap<String, u64>>,
-    notices: Notices,
 }
 
 impl Meter {
     pub(crate) fn new(run: Option<&Run>, job: &str, notices: Notices) -> io::Result<Self> {
-        Ok(Self {
-            inbox: RefCell::new(Inbox::new()?),
-            writer: Cell::new(run.map(|run| LogWriter::of_metrics(run, job))),
-            sink: OnceCell::new(),
-            has_logged: Cell::new(false),
-            steps: RefCell::default(),
-            notices,
-        })
+        let writers = run.map(|run| LogWriter::of_metrics(run, job).map(Some));
+        let [logged, measured] = writers.unwrap_or_default();
+        let (logged, measured) = (Outlet::new(logged, Some(notices)), Outlet::new(measured, None));
+        Ok(Self { inbox: RefCell::new(Inbox::new()?), logged, measured, steps: RefCell::default() })
     }
 
     /// Where ranks append what they log.
@@ -56,30 +51,13 @@ impl Meter {
         self.inbox.borrow().path()
     }
 
-    fn sink(&self) -> Option<&Sink> {
-        let start = || {
-            let mut writer = self.writer.take()?;
-            Some(Sink::new(BACKLOG, "could not be stored", move |chunks| writer.append(chunks)))
-        };
-        self.sink.get_or_init(start).as_ref()
-    }
-
-    fn store(&self, attempt: u32, rank: u32, name: &str, points: &[Point]) {
-        let source = Source { attempt, rank, stream: Stream::Stdout };
-        self.sink().iter().for_each(|sink| sink.push(source, ChunkKind::Data, &Point::encode(name, points)));
-    }
-
     /// Stores all that the inbox has now, and lets the agent's other work go on meanwhile.
     async fn collect(&self) {
         let end = self.inbox.borrow().len();
         loop {
             let Some(curves) = self.inbox.borrow_mut().take(end) else { return };
-            if !self.has_logged.replace(true) {
-                let consequence = "training goes on, but its metrics are not being stored";
-                self.sink().iter().for_each(|sink| sink.warn_of_errors(self.notices.clone(), consequence));
-            }
             for ((attempt, rank, name), points) in curves {
-                self.store(attempt, rank, &name, &points);
+                self.logged.push(attempt, rank, &name, &points);
                 self.steps.borrow_mut().extend(points.last().map(|last| (name, last.step)));
             }
             tokio::task::yield_now().await;
@@ -116,23 +94,19 @@ impl Meter {
             let now = jiff::Timestamp::now();
             for (rank, name, value) in readings {
                 let point = Point { step: now.as_second() as u64, micros: now.as_microsecond(), value };
-                self.store(assignment.attempt, rank, &format!("{SYSTEM_PREFIX}{name}"), &[point]);
+                self.measured.push(assignment.attempt, rank, &format!("{SYSTEM_PREFIX}{name}"), &[point]);
             }
         }
     }
 
-    /// Once the ranks are gone. Nothing waits for measurements alone.
+    /// Once the ranks are gone.
     pub(crate) async fn end_attempt(&self, patience: Duration) {
         self.collect().await;
-        if self.has_logged.get() {
-            tokio::time::timeout(patience, self.stored()).await.ok();
-        }
+        timeout(patience, self.logged.stored()).await.ok();
     }
 
-    pub(crate) async fn stored(&self) {
-        if let Some(Some(sink)) = self.sink.get() {
-            sink.flush().await;
-        }
+    pub(crate) async fn close(&self) {
+        tokio::join!(self.logged.stored(), timeout(MEASUREMENTS_PATIENCE, self.measured.stored())).1.ok();
     }
 }
 

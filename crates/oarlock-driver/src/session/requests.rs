@@ -11,7 +11,7 @@ use serde_json::{Value as Json, json};
 use super::job::{self, JobState, Submission};
 use super::protocol::{Arguments, Definition, End, Kind, Request, Scope};
 use super::run::RunState;
-use super::{Driver, own_output, records};
+use super::{Driver, own_output};
 use crate::Error;
 use crate::cluster::kubernetes::Submitter;
 use crate::steward::is_cancelled;
@@ -97,19 +97,9 @@ impl Driver {
                 let store = self.store.clone();
                 json!(off_loop(move || (view.describe(&store), view).1).await)
             }
-            Request::SaveModel { owner, model } => {
-                if let Some(run) = model.lineage.run.as_ref().and_then(|run| self.run(run)) {
-                    run.calls_stored(u64::MAX).await;
-                }
-                off_loop(move || records::save_model(&store, owner, *model)).await?
-            }
-            Request::LoadModel { owner, query } => {
-                off_loop(move || records::load_model(&store, owner, &query)).await?
-            }
-            Request::Metrics { job, rank, system } => {
-                let run = self.watcher(&job).await?.run.clone();
-                off_loop(move || records::metrics(&run, &job, rank, system)).await?
-            }
+            Request::SaveModel { owner, model } => self.save_model(owner, *model).await?,
+            Request::LoadModel { owner, query } => self.load_model(owner, query).await?,
+            Request::Metrics { job, rank, system } => self.metrics(&job, rank, system).await?,
             Request::Stamp { location, is_dir } => {
                 json!(off_loop(move || store.stamp(&location, is_dir)).await?)
             }

@@ -1,11 +1,12 @@
 //! Finds a stored result for a call: from before a resume, or in the cache. Where there is none, it says why.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 
 use oarlock_os::off_loop;
 use oarlock_store::uses::Surroundings;
 use oarlock_store::{CacheKey, JobView, Owner, Status, Store, Take};
-use oarlock_types::{Parts, Uses, Value};
+use oarlock_types::{Parts, Uses, Value, split_job_id};
 use tokio::time::Instant;
 
 use super::run::RunState;
@@ -24,8 +25,14 @@ pub(super) type Found = Result<Stored, Vec<String>>;
 
 impl Stored {
     /// Blocks. What it accepts is whole, on this machine, and safe from `gc`.
-    fn check(self, store: &Store, job: &str, around: &Surroundings) -> Result<Found, Error> {
-        let changes = [around.changes(&self.uses), store.changed_models(job, &self.uses)?].concat();
+    fn check(
+        self,
+        store: &Store,
+        job: &str,
+        around: &Surroundings,
+        comes_later: &dyn Fn(&str) -> bool,
+    ) -> Result<Found, Error> {
+        let changes = [around.changes(&self.uses), store.changed_models(comes_later, &self.uses)?].concat();
         if !changes.is_empty() {
             return Ok(Err(changes));
         }
@@ -54,9 +61,12 @@ pub(super) async fn in_cache(
     let (store, job, key, parts, around) =
         (store.clone(), job.to_owned(), CacheKey::new(task, parts), parts.clone(), around.clone());
     let found = off_loop(move || match store.cached(&key)? {
-        Some(entry) => {
-            Stored { from: entry.job, value: entry.value, uses: entry.uses }.check(&store, &job, &around)
-        }
+        Some(entry) => Stored { from: entry.job, value: entry.value, uses: entry.uses }.check(
+            &store,
+            &job,
+            &around,
+            &|_| false,
+        ),
         None => Ok(Err(match store.nearest(&key)? {
             Some(nearest) => [differences(&nearest.parts, &parts), around.changes(&nearest.uses)].concat(),
             None => Vec::new(),
@@ -150,10 +160,14 @@ pub(super) async fn before_resume(
     let found = match found {
         Some(Ok(Take { value, uses, .. })) => {
             let (store, job, around) = (run.watcher.run.store.clone(), job.to_owned(), around.clone());
-            Some(
-                off_loop(move || Stored { from: job.clone(), value, uses }.check(&store, &job, &around))
-                    .await?,
-            )
+            let earlier = if uses.models.is_empty() { HashSet::new() } else { run.called_before(&job) };
+            let check = move || {
+                // What this job or a later one of the run has saved since is no reason to do this one again.
+                let comes_later =
+                    |maker: &str| split_job_id(maker).0 == split_job_id(&job).0 && !earlier.contains(maker);
+                Stored { from: job.clone(), value, uses }.check(&store, &job, &around, &comes_later)
+            };
+            Some(off_loop(check).await?)
         }
         Some(Err(reasons)) => Some(Err(reasons)),
         None => None,

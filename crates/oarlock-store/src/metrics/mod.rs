@@ -54,7 +54,7 @@ pub enum Ranks {
 }
 
 struct RunMetrics {
-    files: LogReader,
+    files: [LogReader; 2],
     /// By their ids without the run's.
     jobs: BTreeMap<String, OfJob>,
 }
@@ -62,7 +62,8 @@ struct RunMetrics {
 /// The metrics of some jobs. A cached job has those of the job that made its result, while that is in the store.
 pub struct Metrics {
     store: Store,
-    runs: BTreeMap<String, RunMetrics>,
+    /// `None` for one that is no longer in the store.
+    runs: BTreeMap<String, Option<RunMetrics>>,
     /// Only each attempt's last point is kept.
     is_brief: bool,
 }
@@ -91,7 +92,7 @@ fn merge(attempts: &Attempts) -> Vec<Point> {
 impl Metrics {
     pub fn new(run: &Run) -> Self {
         let own = RunMetrics { files: LogReader::of_metrics(run), jobs: BTreeMap::new() };
-        Self { store: run.store.clone(), runs: [(run.id.id.clone(), own)].into(), is_brief: false }
+        Self { store: run.store.clone(), runs: [(run.id.id.clone(), Some(own))].into(), is_brief: false }
     }
 
     /// Enough for `latest`, in little memory.
@@ -99,18 +100,20 @@ impl Metrics {
         Self { is_brief: true, ..Self::new(run) }
     }
 
-    pub fn read<'a>(&mut self, jobs: impl IntoIterator<Item = &'a JobView>) -> Result<()> {
+    /// With `system`, also what agents have measured.
+    pub fn read(&mut self, jobs: &[JobView], system: bool) -> Result<()> {
         let mut wanted = BTreeMap::<_, std::collections::HashSet<_>>::new();
-        jobs.into_iter().map(maker).for_each(|(run, job)| _ = wanted.entry(run).or_default().insert(job));
+        jobs.iter().map(maker).for_each(|(run, job)| _ = wanted.entry(run).or_default().insert(job));
         if wanted.keys().any(|run| !self.runs.contains_key(*run)) {
             for id in self.store.runs()?.into_iter().filter(|run| wanted.contains_key(&*run.id)) {
                 let files = LogReader::of_metrics(&self.store.run(id.clone()));
-                self.runs.entry(id.id).or_insert(RunMetrics { files, jobs: BTreeMap::new() });
+                self.runs.entry(id.id).or_insert(Some(RunMetrics { files, jobs: BTreeMap::new() }));
             }
         }
         for (run, jobs) in wanted {
-            if let Some(metrics) = self.runs.get_mut(run) {
-                metrics.read(|job| jobs.contains(job), self.is_brief)?;
+            if let Some(metrics) = self.runs.entry(run.into()).or_default() {
+                (0..=usize::from(system))
+                    .try_for_each(|kind| metrics.read(kind, |job| jobs.contains(job), self.is_brief))?;
             }
         }
         Ok(())
@@ -118,7 +121,7 @@ impl Metrics {
 
     fn of(&self, job: &JobView) -> Option<&OfJob> {
         let (run, own) = maker(job);
-        self.runs.get(run)?.jobs.get(own)
+        self.runs.get(run)?.as_ref()?.jobs.get(own)
     }
 
     /// With the ranks that have each.
@@ -171,7 +174,7 @@ pub fn is_system(name: &str) -> bool {
 }
 
 impl RunMetrics {
-    fn read(&mut self, is_wanted: impl Fn(&str) -> bool, is_brief: bool) -> Result<()> {
+    fn read(&mut self, kind: usize, is_wanted: impl Fn(&str) -> bool, is_brief: bool) -> Result<()> {
         fn entry<'a, T: Default>(map: &'a mut BTreeMap<String, T>, key: &str) -> &'a mut T {
             if !map.contains_key(key) {
                 map.insert(key.into(), T::default());
@@ -179,7 +182,7 @@ impl RunMetrics {
             map.get_mut(key).expect("it was just inserted")
         }
         let mut is_disordered = false;
-        let read = self.files.read_new_of(is_wanted, |job, chunk| {
+        let read = self.files[kind].read_new_of(is_wanted, |job, chunk| {
             if chunk.header.kind != ChunkKind::Data {
                 return Ok(());
             }

@@ -92,7 +92,7 @@ pub struct RunView {
     pub is_settled: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct JobView {
     pub id: String,
     pub task: String,
@@ -189,7 +189,7 @@ impl RunView {
     }
 
     pub fn add_metrics(&mut self, metrics: &mut Metrics) -> Result<()> {
-        let read = metrics.read(&self.jobs);
+        let read = metrics.read(&self.jobs, false);
         self.jobs.iter_mut().for_each(|job| job.metrics = metrics.latest(job));
         read
     }
@@ -216,15 +216,18 @@ impl RunView {
         }
     }
 
+    /// Those of the jobs among that job's inputs.
+    pub fn results_for(&self, id: &str) -> HashMap<String, Value> {
+        let after: HashSet<_> =
+            self.all_jobs().filter(|job| job.id == id).flat_map(|job| &job.after).collect();
+        let inputs = self.all_jobs().filter(|job| job.status == Status::Succeeded && after.contains(&job.id));
+        inputs.filter_map(|job| Some((job.id.clone(), job.takes.last()?.value.clone()?))).collect()
+    }
+
     /// Turns this into the view of one of its jobs.
     pub fn narrow(&mut self, id: &str) {
         self.jobs.append(&mut self.earlier_jobs);
-        let after: HashSet<_> =
-            self.jobs.iter().filter(|job| job.id == id).flat_map(|job| &job.after).collect();
-        let inputs =
-            self.jobs.iter().filter(|job| job.status == Status::Succeeded && after.contains(&job.id));
-        self.input_results =
-            inputs.filter_map(|job| Some((job.id.clone(), job.takes.last()?.value.clone()?))).collect();
+        self.input_results = self.results_for(id);
         self.jobs.retain(|job| job.id == id);
         if let Some((job, take)) = self.jobs.first().and_then(|job| Some((job, job.takes.last()?))) {
             (self.status, self.ended, self.error) =

@@ -92,6 +92,13 @@ impl RunState {
         self.journal.is_none()
     }
 
+    /// The jobs of this generation that were called before that one.
+    pub(super) fn called_before(&self, job: &str) -> std::collections::HashSet<String> {
+        let jobs = self.jobs.borrow();
+        let ticket = jobs.get(job).map(|job| job.ticket);
+        jobs.values().filter(|other| Some(other.ticket) < ticket).map(|other| other.id.clone()).collect()
+    }
+
     pub(super) fn has_many_jobs(&self) -> bool {
         self.kind == Kind::Workflow && !self.is_dry()
     }
