@@ -53,7 +53,7 @@ def _custom_objects(model: Any, keras: Any) -> dict[str, Any]:
         *(getattr(each, name, None) for each in layers for name in ("activation", "loss", "optimizer")),
     ]
     kinds = (each if hasattr(each, "__name__") else type(each) for each in used)
-    custom = [each for each in dict.fromkeys(kinds) if _is_custom(each, keras)]
+    custom: list[Any] = [each for each in dict.fromkeys(kinds) if _is_custom(each, keras)]
     return {name: each for each in custom for name in (each.__name__, keras.utils.get_registered_name(each))}
 
 
