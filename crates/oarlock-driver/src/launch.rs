@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use oarlock_os::{Scratch, off_loop};
 use oarlock_store::Journal;
-use oarlock_types::{Event, FailureReport, Installation, Location, Outcome, RunId, Signal};
+use oarlock_types::{Event, Installation, Location, Outcome, RunId, Signal};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use crate::agents::Agents;
@@ -23,14 +23,7 @@ pub struct Launched {
 
 impl Launched {
     pub(crate) fn new(outcome: Outcome, task: &str, retries: u32, job: Option<&str>) -> Self {
-        let report = match &outcome {
-            Outcome::Failed { attempt, failure } => Some(
-                FailureReport { task, failure, attempt: *attempt, retries, job, resumable: false }
-                    .to_string(),
-            ),
-            _ => None,
-        };
-        Self { outcome, report }
+        Self { report: outcome.report(task, retries, job, false), outcome }
     }
 }
 

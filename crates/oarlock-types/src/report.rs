@@ -1,17 +1,34 @@
-//! The failure report, as the terminal, `show` and `TaskFailed` all give it.
+//! How a job or a run has ended badly, as the terminal, `show` and `TaskFailed` all give it.
 
 use std::fmt;
 
-use crate::{Failure, RankSet, counted, short_job_id, split_job_id};
+use crate::{Failure, Outcome, RankSet, counted, short_job_id, split_job_id};
 
-pub struct FailureReport<'a> {
-    pub task: &'a str,
-    pub failure: &'a Failure,
-    pub attempt: Option<u32>,
-    pub retries: u32,
-    /// `None` if the run was not recorded.
-    pub job: Option<&'a str>,
-    pub resumable: bool,
+impl Outcome {
+    /// `None` unless the job has failed. `job` is `None` if the run was not recorded.
+    pub fn report(&self, task: &str, retries: u32, job: Option<&str>, resumable: bool) -> Option<String> {
+        let Self::Failed { attempt, failure } = self else { return None };
+        Some(FailureReport { task, failure, attempt: *attempt, retries, job, resumable }.to_string())
+    }
+}
+
+/// For a job that was cancelled from outside Oarlock.
+pub fn ousted_report(task: &str, remark: &str) -> String {
+    format!("{task} was cancelled: {remark}")
+}
+
+/// For a run whose function could not go on.
+pub fn cut_short_report(name: &str, cause: &str, run: &str) -> String {
+    format!("{name} was cut short: {cause}\n\n  resume: oarlock resume {run}")
+}
+
+struct FailureReport<'a> {
+    task: &'a str,
+    failure: &'a Failure,
+    attempt: Option<u32>,
+    retries: u32,
+    job: Option<&'a str>,
+    resumable: bool,
 }
 
 impl fmt::Display for FailureReport<'_> {

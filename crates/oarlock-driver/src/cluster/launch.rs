@@ -10,7 +10,9 @@ use oarlock_backends::Needs;
 use oarlock_backends::slurm::Work;
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Run, Store};
-use oarlock_types::{Event, Installation, JobSpec, Location, Outcome, Program, Signal, variables};
+use oarlock_types::{
+    Event, Installation, JobSpec, Location, Outcome, Program, Signal, ousted_report, variables,
+};
 
 use super::slurm::Site;
 use super::{Cargo, Cluster, Errand, SOURCES, Seat, Venue, keep_sources};
@@ -169,7 +171,7 @@ pub fn launch(launch: Launch, detached: bool) -> Result<Option<Launched>, Error>
         off_loop(move || run.summarise()).await.ok();
         let task = &launch.spec.name;
         let Launched { outcome, report } = Launched::new(outcome, task, retries, Some(&job));
-        let report = report.or(remark.map(|remark| format!("{task} was cancelled: {remark}")));
+        let report = report.or(remark.map(|remark| ousted_report(task, &remark)));
         Ok(Some(Launched { outcome, report }))
     })?
 }

@@ -12,9 +12,9 @@ use oarlock_types::{
 use serde::{Deserialize, Serialize};
 
 use super::history;
-use crate::Error;
 use crate::cluster::Posted;
 use crate::cluster::posting::Terms;
+use crate::{Error, Launched};
 
 /// Stands for a job's last stint, whatever its number.
 const LAST: u32 = u32::MAX;
@@ -137,6 +137,10 @@ impl Charge {
     pub(super) fn end(&self, outcome: Outcome) -> Outcome {
         self.record(Event::Ended { outcome: outcome.clone() });
         outcome
+    }
+
+    pub(super) fn launched(&self, outcome: Outcome) -> Launched {
+        Launched::new(outcome, &self.name, self.policy.retries, Some(&self.job))
     }
 
     pub(super) async fn is_cancelled(&self) -> bool {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use jiff::Timestamp;
 use oarlock_types::{
-    Beginning, Failure, FailureReport, NodeStart, Outcome, Queued, Training, Value, short_job_id,
+    Beginning, Failure, NodeStart, Outcome, Queued, Training, Value, ousted_report, short_job_id,
     split_job_id,
 };
 use serde::{Deserialize, Serialize};
@@ -245,21 +245,10 @@ impl JobView {
 
     pub fn report(&self, resumable: bool) -> Option<String> {
         let take = self.takes.last()?;
-        let Some(Outcome::Failed { attempt, failure }) = &take.outcome else {
-            return self.remark.as_ref().map(|remark| format!("{} was cancelled: {remark}", self.task));
-        };
         let first_attempt = take.attempts.first().map_or(0, |first| first.attempt);
         let retries = first_attempt + self.retries;
-        Some(
-            FailureReport {
-                task: &self.task,
-                failure,
-                attempt: *attempt,
-                retries,
-                job: Some(&self.id),
-                resumable,
-            }
-            .to_string(),
-        )
+        let failed =
+            take.outcome.as_ref().and_then(|it| it.report(&self.task, retries, Some(&self.id), resumable));
+        failed.or_else(|| Some(ousted_report(&self.task, self.remark.as_ref()?)))
     }
 }

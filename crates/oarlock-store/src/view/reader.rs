@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use jiff::Timestamp;
-use oarlock_types::{Beginning, Conclusion, Event, ProcessId, Queued, Standing, variables};
+use oarlock_types::{Beginning, Conclusion, Event, ProcessId, Queued, Standing, cut_short_report, variables};
 
 use super::{JobView, RunView, Status, Take};
 use crate::journal::{Entry, HEARTBEAT};
@@ -309,12 +309,7 @@ impl RunReader {
                     }
                     _ => "its driver died".into(),
                 };
-                error = Some(format!(
-                    "{} was cut short: {}\n\n  resume: oarlock resume {}",
-                    beginning.name,
-                    cause.trim_end(),
-                    self.run.id.id
-                ));
+                error = Some(cut_short_report(&beginning.name, cause.trim_end(), &self.run.id.id));
                 Status::Failed
             }
         };

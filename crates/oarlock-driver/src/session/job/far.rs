@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use oarlock_store::Status;
-use oarlock_types::{Beginning, Event, Origin, Outcome};
+use oarlock_types::{Beginning, Event, Origin, Outcome, ousted_report};
 use serde_json::json;
 use tokio::sync::mpsc;
 
@@ -80,10 +80,8 @@ impl Life {
             self.tell("succeeded");
         }
         let ending = self.ending(&followed.outcome, first_attempt);
-        let report = ending
-            .report
-            .clone()
-            .or(followed.remark.map(|remark| format!("{} was cancelled: {remark}", task.name)));
+        let report =
+            ending.report.clone().or(followed.remark.map(|remark| ousted_report(&task.name, &remark)));
         Ok(self
             .driver
             .retrieve(Ending { value: followed.take.value, uses: followed.take.uses, report, ..ending })

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use oarlock_os::off_loop;
 use oarlock_store::Status;
-use oarlock_types::{Event, FailureReport, Holding, Outcome, Parts, Value, short_job_id};
+use oarlock_types::{Event, Holding, Outcome, Parts, Value, short_job_id};
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
@@ -153,23 +153,10 @@ impl Life {
     }
 
     fn ending(&self, outcome: &Outcome, first_attempt: u32) -> Ending {
-        let mut ending = self.blank().with(outcome);
-        if let Outcome::Failed { attempt, failure } = outcome {
-            let (task, retries) = (&self.job.task, first_attempt + self.submission.task.retries);
-            let job = self.driver.is_recording.then_some(self.job.id.as_str());
-            ending.report = Some(
-                FailureReport {
-                    task,
-                    failure,
-                    attempt: *attempt,
-                    retries,
-                    job,
-                    resumable: self.run.is_resumable,
-                }
-                .to_string(),
-            );
-        }
-        ending
+        let retries = first_attempt + self.submission.task.retries;
+        let job = self.driver.is_recording.then_some(self.job.id.as_str());
+        let report = outcome.report(&self.job.task, retries, job, self.run.is_resumable);
+        Ending { report, ..self.blank().with(outcome) }
     }
 
     /// For an outcome that no agent has recorded.

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use oarlock_os::off_loop;
 use oarlock_store::{Journal, Owner, Status};
-use oarlock_types::{Conclusion, counted, duration, variables};
+use oarlock_types::{Conclusion, counted, cut_short_report, duration, variables};
 use tokio::task::spawn_local;
 
 use super::{Closing, RunState};
@@ -57,11 +57,7 @@ impl Driver {
             _ if run.stopping.get().is_some() => {}
             // Said at once, so that a resume need not wait for the jobs that go on.
             Kind::Workflow | Kind::Command => {
-                let error = format!(
-                    "{} was cut short: its process died\n\n  resume: oarlock resume {}",
-                    run.name,
-                    run.id()
-                );
+                let error = cut_short_report(&run.name, "its process died", run.id());
                 run.drop_queued_jobs();
                 run.conclude(Conclusion::Failed { error });
             }

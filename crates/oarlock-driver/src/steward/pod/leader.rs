@@ -8,12 +8,12 @@ use oarlock_types::{Event, Failure, FailureKind, Outcome, RunId};
 
 use super::bulletins::Bulletin;
 use super::{Exit, Pod};
+use crate::Error;
 use crate::cluster::Cargo;
 use crate::cluster::posting::Receipt;
 use crate::remarks::Remarks;
 use crate::steward::charge::Charge;
 use crate::steward::{history, say};
-use crate::{Error, Launched};
 
 /// How long the job's end waits for the other pods' logs.
 const LAST_LOGS: Duration = Duration::from_secs(3);
@@ -94,9 +94,7 @@ impl Pod {
         let has_succeeded = matches!(outcome, Outcome::Succeeded { .. });
         self.bulletins.post(number, Bulletin::Over { has_succeeded }).await?;
         charge.close().await;
-        let Launched { report, .. } =
-            Launched::new(outcome, &charge.name, charge.policy.retries, Some(&charge.job));
-        report.iter().for_each(|report| say(&format!("error: {report}")));
+        charge.launched(outcome).report.iter().for_each(|report| say(&format!("error: {report}")));
         Ok(exit(has_succeeded))
     }
 

@@ -75,8 +75,7 @@ pub fn serve(orders: Orders, duty: Duty) -> Result<Option<Launched>, Error> {
         };
         let Steward { charge, orders, .. } = steward;
         charge.close().await;
-        let launched =
-            outcome.map(|it| Launched::new(it, &charge.name, charge.policy.retries, Some(&charge.job)));
+        let launched = outcome.map(|it| charge.launched(it));
         // Whoever submitted it through Oarlock gets the report there.
         Ok(launched.map(|it| Launched { report: it.report.filter(|_| orders.run.is_none()), ..it }))
     })?

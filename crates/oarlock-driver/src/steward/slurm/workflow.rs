@@ -6,7 +6,7 @@ use std::time::Duration;
 use oarlock_backends::slurm::Fate;
 use oarlock_os::off_loop;
 use oarlock_store::{RunView, Store};
-use oarlock_types::{Conclusion, Event, Location, RunId, Signal};
+use oarlock_types::{Conclusion, Event, Location, RunId, Signal, cut_short_report};
 
 use super::{SIGNALS, own_job, requeue};
 use crate::Error;
@@ -58,8 +58,7 @@ pub fn drive(location: Location, run: RunId, python: &Path) -> Result<bool, Erro
                 Err(error) => format!("it could not be requeued: {error}"),
             },
         };
-        let error =
-            format!("{} was cut short: {problem}\n\n  resume: oarlock resume {}", after.name, run.id.id);
+        let error = cut_short_report(&after.name, &problem, &run.id.id);
         record(&run, after.generation, Event::Finished(Conclusion::Failed { error })).await;
         Ok(false)
     })?
