@@ -60,8 +60,7 @@ impl Found {
         let run = store.find(query)?;
         let mut reader = RunReader::new(run.clone());
         let mut view = reader.read()?;
-        let job = view.job(query)?.map(|job| job.id.clone());
-        job.iter().for_each(|job| view.narrow(job));
+        let job = view.narrow_by(query)?;
         Ok(Self { run, job, view, reader })
     }
 

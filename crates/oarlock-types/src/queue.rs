@@ -52,6 +52,12 @@ pub enum Standing {
     Forgotten(String),
 }
 
+impl Standing {
+    pub fn is_in_queue(&self) -> bool {
+        matches!(self, Self::Waiting(_) | Self::Running)
+    }
+}
+
 /// One start of a job's nodes. The job goes on in another after a preemption, or after it has lost an agent.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Stint {

@@ -60,8 +60,7 @@ impl OpenRun {
             return Err(Error::NoSuchRun { query: query.into(), place, hint: "" });
         }
         let mut view = lock(&self.reader).read()?;
-        let job = view.job(query)?.map(|job| job.id.clone());
-        job.iter().for_each(|job| view.narrow(job));
+        let job = view.narrow_by(query)?;
         Ok((view, job.is_some()))
     }
 }

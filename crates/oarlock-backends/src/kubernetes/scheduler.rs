@@ -24,7 +24,7 @@ pub(crate) fn standing(run: &Run, job: &KubernetesJob) -> Standing {
     for death in deaths {
         locker.create(&format!("{DEATHS}/{}", death.pod), &death).ok();
     }
-    if matches!(standing, Standing::Waiting(_) | Standing::Running) {
+    if standing.is_in_queue() {
         return standing;
     }
     // In this order, since a verdict is stored before its Job is deleted.

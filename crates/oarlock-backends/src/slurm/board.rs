@@ -110,7 +110,7 @@ impl Known {
         if self.seen_in_queue.is_some_and(|seen| seen.elapsed() < lag) {
             self.standing = Standing::Running;
         } else if let Some(now) = standing(job, state, row.map_or("", |(_, reason)| reason)) {
-            if matches!(now, Standing::Waiting(_) | Standing::Running) {
+            if now.is_in_queue() {
                 self.seen_in_queue = Some(Instant::now());
             }
             self.standing = now;

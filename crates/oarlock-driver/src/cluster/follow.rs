@@ -54,7 +54,7 @@ impl Cluster {
         };
         let take_in = |now: &Snapshot| {
             let job = now.job(id)?;
-            Some((job.takes.iter().find(|take| take.generation == generation)?.clone(), job.remark.clone()))
+            Some((job.take_in(generation)?.clone(), job.remark.clone()))
         };
         let (ended_at, began) = (Cell::new(None), Instant::now());
         let mut ending = Box::pin(watcher.until_paced(began, pause, |now| {
@@ -68,8 +68,7 @@ impl Cluster {
                 self.live.say(format!("{} waits in {queued}: {reason}", job.task));
                 told.replace(gist(reason));
             }
-            let take =
-                job.takes.iter().find(|take| take.generation == generation && take.outcome.is_some())?;
+            let take = job.take_in(generation).filter(|take| take.outcome.is_some())?;
             ended_at.set(ended_at.get().or(Some(Instant::now())));
             let is_writing = take.is_recorded && take.is_seated() && ended_at.get()?.elapsed() < LAST_OUTPUT;
             take_in(now).filter(|_| !is_writing)

@@ -152,8 +152,8 @@ impl Charge {
         self.journal.stored().await.ok();
         let run = self.run.clone();
         let view = off_loop(move || run.view()).await?;
-        let mut takes = view.all_jobs().filter(|job| job.id == self.job).flat_map(|job| &job.takes);
-        Ok(takes.find(|take| take.generation == self.generation).cloned().unwrap_or_default())
+        let job = view.all_jobs().find(|job| job.id == self.job);
+        Ok(job.and_then(|job| job.take_in(self.generation)).cloned().unwrap_or_default())
     }
 
     pub(super) fn depart(&self, past: &Take, stint: u32, attempt: Option<u32>, failure: Option<Failure>) {

@@ -236,9 +236,19 @@ impl RunView {
             self.value = take.value.clone().filter(|_| job.status == Status::Succeeded);
         }
     }
+
+    /// Narrows this to the job that `query` names, if it names one, and returns that job's id.
+    pub fn narrow_by(&mut self, query: &str) -> Result<Option<String>> {
+        let id = self.job(query)?.map(|job| job.id.clone());
+        Ok(id.inspect(|id| self.narrow(id)))
+    }
 }
 
 impl JobView {
+    pub fn take_in(&self, generation: u32) -> Option<&Take> {
+        self.takes.iter().find(|take| take.generation == generation)
+    }
+
     pub fn queued(&self) -> Option<&Queued> {
         self.takes.iter().rev().find_map(|take| take.queued.as_ref())
     }

@@ -176,10 +176,11 @@ impl RunReader {
         let open = self.takes.values().flat_map(BTreeMap::values).filter(|take| take.outcome.is_none());
         let (driver, mut found) = (self.driver_job().cloned(), false);
         for job in open.filter_map(|take| take.queued.as_ref()).chain(&driver) {
-            if let Some((since, standing)) = self.standings.get_mut(job).filter(|(_, last)| is_in_queue(last))
+            if let Some((since, standing)) =
+                self.standings.get_mut(job).filter(|(_, last)| last.is_in_queue())
             {
                 *standing = scheduler.standing(&self.run, job, *since);
-                found |= !is_in_queue(standing);
+                found |= !standing.is_in_queue();
             }
         }
         if found {
@@ -247,7 +248,7 @@ impl RunReader {
         let beginning = latest.map(|generation| generation.beginning.clone()).unwrap_or_default();
         let (jobs, earlier_jobs) = current(self.jobs(), number);
         let queued_driver = self.driver_job().map(|job| (job, &self.standings[job].1));
-        let awaited = queued_driver.filter(|(_, standing)| is_in_queue(standing));
+        let awaited = queued_driver.filter(|(_, standing)| standing.is_in_queue());
         let waiting =
             if let Some((_, Standing::Waiting(reason))) = awaited { Some(reason.clone()) } else { None };
         let is_elsewhere =
@@ -343,10 +344,6 @@ impl RunReader {
             is_settled,
         }
     }
-}
-
-fn is_in_queue(standing: &Standing) -> bool {
-    matches!(standing, Standing::Waiting(_) | Standing::Running)
 }
 
 /// Splits off the jobs that were not called again: by the workflow, or by a parent that ran again.

@@ -242,11 +242,8 @@ impl Life {
             return Ok(claim(self.job.id.clone()).await?);
         }
         let now = self.run.watcher.read(self.submitted).await?;
-        let takes = now.job(&self.job.id).map_or(&[][..], |job| &job.takes);
-        let is_out = takes
-            .iter()
-            .any(|it| it.generation == generation && (it.queued.is_some() || it.is_recorded || it.has_run()));
-        if is_out {
+        let take = now.job(&self.job.id).and_then(|job| job.take_in(generation));
+        if take.is_some_and(|it| it.queued.is_some() || it.is_recorded || it.has_run()) {
             return Ok(Some(self.driver.caller.clone()));
         }
         Ok(claim(format!("{}.{stint}", self.job.id)).await?)

@@ -99,7 +99,7 @@ impl Driver {
             spawn_local(async move {
                 let _share = driver.machine.occupy(holds);
                 let is_open = |job: &oarlock_store::JobView| {
-                    job.takes.iter().any(|take| take.generation == generation && take.outcome.is_none())
+                    job.take_in(generation).is_some_and(|take| take.outcome.is_none())
                 };
                 run.watcher.until(since, |now| (!now.job(&id).is_some_and(is_open)).then_some(())).await
             });
