@@ -10,7 +10,8 @@ use serde::Serialize;
 use crate::blobs::pins::{DOOM_LASTS, DOOMED, Doom, PINS};
 use crate::blobs::{BLOBS, CONTENTS, SHARED_VIEWS, VIEWS};
 use crate::cache::{CACHE, LATEST};
-use crate::objects::{Directory, Listed, Objects, side_by_side};
+use crate::objects::{Directory, Listed, Objects};
+use crate::threads::{side_by_side, try_side_by_side};
 use crate::{Result, Store};
 
 /// Files this old that belong to nothing were left by a crash.
@@ -132,7 +133,7 @@ impl Store {
             self.objects.delete(&keys(CACHE, old))?;
         }
         kept.retain(|entry| last_name(entry) != LATEST);
-        let blobs = side_by_side(self.objects.width(), &keys(CACHE, kept), |key| {
+        let blobs = try_side_by_side(self.objects.width(), &keys(CACHE, kept), |key| {
             let Some(value) = self.cache_entry(key)?.and_then(|entry| entry.value) else {
                 return Ok(Vec::new());
             };
@@ -140,14 +141,8 @@ impl Store {
                 Err(error) if error.kind() == ErrorKind::InvalidData => Ok(Vec::new()),
                 contents => Ok(contents?.blobs(&value)),
             }
-        });
-        Ok(blobs
-            .into_iter()
-            .collect::<io::Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .map(|blob| blob.hash)
-            .collect())
+        })?;
+        Ok(blobs.into_iter().flatten().map(|blob| blob.hash).collect())
     }
 
     /// The mirror keeps only what runs that are still going have pinned.

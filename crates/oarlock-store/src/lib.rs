@@ -23,6 +23,7 @@ mod state;
 mod store;
 mod tail;
 mod terms;
+mod threads;
 mod urls;
 pub mod uses;
 mod values;

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use oarlock_types::{ChunkHeader, split_job_id};
 
-use crate::objects::{Appender, Growing, Objects, side_by_side};
+use crate::objects::{Appender, Growing, Objects};
 use crate::run::{LOGS, METRICS};
+use crate::threads::side_by_side;
 use crate::{Error, Result, Run};
 
 /// What all logs together are read ahead by.

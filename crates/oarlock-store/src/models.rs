@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use crate::export::refuse_existing;
-use crate::objects::side_by_side;
+use crate::threads::side_by_side;
 use crate::{Error, Owner, Result, Store};
 
 const MODELS: &str = "models";

@@ -9,7 +9,8 @@ use jiff::Timestamp;
 use oarlock_types::{Queued, RunId, Signal, Standing};
 
 use crate::locker::PARCELS;
-use crate::objects::{Objects, side_by_side};
+use crate::objects::Objects;
+use crate::threads::side_by_side;
 use crate::{Run, RunView, Store};
 
 const BATCHES: &str = "batches";

@@ -11,7 +11,8 @@ use std::time::SystemTime;
 use fs_err::File;
 use serde::{Deserialize, Serialize};
 
-use crate::objects::{Bucket, Objects, absent_is_none, side_by_side};
+use crate::objects::{Bucket, Objects, absent_is_none};
+use crate::threads::{side_by_side, try_side_by_side};
 
 const LISTS: &str = "lists";
 const FILES: &str = "files";
@@ -98,9 +99,7 @@ impl State {
         let due: Vec<_> = newest.iter().filter(is_due).collect();
         // So that a download that is cut short is not taken for the state.
         let target = if self.path.exists() { self.path.clone() } else { self.path.with_extension("new") };
-        side_by_side(bucket.width(), &due, |(name, file)| download(bucket, file, &target.join(name)))
-            .into_iter()
-            .collect::<io::Result<()>>()?;
+        try_side_by_side(bucket.width(), &due, |(name, file)| download(bucket, file, &target.join(name)))?;
         if target != self.path && !due.is_empty() {
             fs_err::rename(&target, &self.path)?;
         }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use oarlock_types::{Location, Place, RunId, split_job_id};
 
 use crate::location::is_ours;
-use crate::objects::{Bucket, Directory, Objects, side_by_side};
+use crate::objects::{Bucket, Directory, Objects};
 use crate::run::RUNS;
+use crate::threads::side_by_side;
 use crate::{Blobs, Error, Progress, Result, Run, RunSummary};
 
 pub(crate) const FORMAT: &str = "1";

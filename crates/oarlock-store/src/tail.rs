@@ -8,8 +8,9 @@ use oarlock_types::{ChunkHeader, ChunkKind, Source, Stream, split_job_id};
 use serde::Serialize;
 
 use crate::logs::Cursor;
-use crate::objects::{Growing, Objects, side_by_side};
+use crate::objects::{Growing, Objects};
 use crate::run::LOGS;
+use crate::threads::side_by_side;
 use crate::{Result, Run};
 
 const FIRST_WINDOW: u64 = 256 << 10;

@@ -9,7 +9,8 @@ use oarlock_types::{Blob, Place};
 use object_store::ObjectMeta;
 
 use crate::blobs::{MOST_FILES, TreeFile};
-use crate::objects::{Bucket, Objects, side_by_side};
+use crate::objects::{Bucket, Objects};
+use crate::threads::try_side_by_side;
 use crate::values::{LARGE, LARGE_AT_ONCE};
 use crate::{Hash, Owner, Store, Tree};
 
@@ -63,15 +64,14 @@ impl Store {
         } else {
             bucket.width()
         };
-        let files = side_by_side(width, &objects, |(path, object)| {
+        let found = try_side_by_side(width, &objects, |(path, object)| {
             // A listing drops the slash with which an empty folder's marker ends.
             if object.size == 0 && bucket.about(path)?.is_none() {
                 return Ok(Err(PathBuf::from(path)));
             }
             let blob = self.download_once(owner, &bucket, &format!("{url} {path}"), object)?;
             Ok(Ok(TreeFile { path: path.clone(), blob, executable: false }))
-        });
-        let found = files.into_iter().collect::<io::Result<Vec<_>>>()?;
+        })?;
         let files: Vec<_> = found.iter().flatten().cloned().collect();
         let folders =
             found.iter().filter_map(|each| each.as_ref().err()).flat_map(|folder| folder.ancestors());

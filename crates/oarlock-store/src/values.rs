@@ -9,7 +9,8 @@ use serde::Deserialize;
 
 use crate::blobs::pins::pin;
 use crate::blobs::{Reference, key};
-use crate::objects::{Bucket, Objects, absent_is_none, side_by_side};
+use crate::objects::{Bucket, Objects, absent_is_none};
+use crate::threads::try_side_by_side;
 use crate::{Hash, Owner, Store, Tree};
 
 /// Large blobs have several parts under way each, so more would only cost memory.
@@ -70,10 +71,8 @@ impl Store {
 
     fn for_each_blob(&self, blobs: &[Blob], act: impl Fn(&Blob) -> io::Result<()> + Sync) -> io::Result<()> {
         let (large, small): (Vec<_>, Vec<_>) = blobs.iter().partition(|blob| blob.size > LARGE);
-        side_by_side(self.objects.width(), &small, |blob| act(blob))
-            .into_iter()
-            .collect::<io::Result<()>>()?;
-        side_by_side(LARGE_AT_ONCE, &large, |blob| act(blob)).into_iter().collect()
+        try_side_by_side(self.objects.width(), &small, |blob| act(blob))?;
+        try_side_by_side(LARGE_AT_ONCE, &large, |blob| act(blob)).map(drop)
     }
 
     /// Sends a value that was made on this machine to a store on S3.

@@ -9,6 +9,8 @@ use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
 use oarlock_types::Blob;
 
+use crate::threads::join;
+
 const WORTH_A_THREAD: u64 = 8 << 20;
 const MOST_THREADS: usize = 8;
 const READ_SIZE: u64 = 256 << 10;
@@ -64,7 +66,7 @@ fn halves(range: Range<u64>, threads: usize, feed: Feed<'_>) -> io::Result<(Chai
     std::thread::scope(|scope| {
         let right = scope.spawn(|| subtree(middle..range.end, threads - share, feed));
         let left = subtree(range.start..middle, share, feed)?;
-        Ok((left, right.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+        Ok((left, join(right)?))
     })
 }
 

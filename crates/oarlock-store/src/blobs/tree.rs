@@ -11,7 +11,8 @@ use oarlock_types::Blob;
 use serde::{Deserialize, Serialize};
 
 use super::{Blobs, Hash, Owner};
-use crate::objects::{Objects, side_by_side};
+use crate::objects::Objects;
+use crate::threads::try_side_by_side;
 
 pub(crate) const MOST_FILES: usize = 1_000_000;
 /// File times are coarse, so one that changed this lately may change again unseen.
@@ -112,14 +113,11 @@ impl Blobs {
     pub fn put_tree(&self, owner: Option<&Owner>, root: &Path, is_dir: bool) -> io::Result<Tree> {
         let Listing { files, directories } = list(root, is_dir, &self.directory.0)?;
         let width = self.directory.width();
-        let blobs = side_by_side(width, &files, |(_, path, about)| self.hash_file(path, about));
-        let blobs = blobs.into_iter().collect::<io::Result<Vec<_>>>()?;
+        let blobs = try_side_by_side(width, &files, |(_, path, about)| self.hash_file(path, about))?;
         if let Some(owner) = owner {
             self.pin(owner, &blobs)?;
             let pairs: Vec<_> = files.iter().zip(&blobs).collect();
-            let copied =
-                side_by_side(width, &pairs, |((_, path, about), blob)| self.copy_in(path, about, blob));
-            copied.into_iter().collect::<io::Result<()>>()?;
+            try_side_by_side(width, &pairs, |((_, path, about), blob)| self.copy_in(path, about, blob))?;
         }
         let described = |((path, _, about), blob): ((_, _, Metadata), _)| TreeFile {
             path,

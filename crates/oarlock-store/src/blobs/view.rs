@@ -10,7 +10,8 @@ use oarlock_types::Blob;
 
 use super::tree::{Stamp, refuse};
 use super::{Blobs, CONTENTS, Owner, SHARED_VIEWS, Tree, TreeFile, VIEWS, key};
-use crate::objects::{Objects, side_by_side};
+use crate::objects::Objects;
+use crate::threads::try_side_by_side;
 
 /// Up to this size, a view is a copy. Beyond it, it shares the blobs through links.
 const COPIED: u64 = 16 << 20;
@@ -91,7 +92,7 @@ impl Blobs {
             to.set_permissions(Permissions::from_mode(mode | if file.executable { 0o111 } else { 0 }))?;
             Ok(())
         };
-        side_by_side(self.directory.width(), &tree.files, lay).into_iter().collect()
+        try_side_by_side(self.directory.width(), &tree.files, lay).map(drop)
     }
 
     /// A shared file that was written to, as root can despite its mode. Its blob is removed.

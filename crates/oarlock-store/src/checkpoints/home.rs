@@ -9,7 +9,8 @@ use oarlock_types::Place;
 use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_setfl};
 
 use super::Fetched;
-use crate::objects::{Bucket, Directory, Objects, absent_is_none, side_by_side};
+use crate::objects::{Bucket, Directory, Objects, absent_is_none};
+use crate::threads::try_side_by_side;
 
 /// Direct writes begin and end at multiples of this.
 const BLOCK: usize = 4096;
@@ -32,11 +33,10 @@ fn create_lasting(dir: &Path) -> io::Result<()> {
 fn write_directly(file: &File, bytes: &[u8]) -> io::Result<()> {
     let (body, tail) = bytes.split_at(bytes.len() / BLOCK * BLOCK);
     let chunks: Vec<_> = (0..).step_by(CHUNK).zip(body.chunks(CHUNK)).collect();
-    let write =
-        || side_by_side(2, &chunks, |(at, chunk)| file.write_all_at(chunk, *at)).into_iter().collect();
+    let write = || try_side_by_side(2, &chunks, |(at, chunk)| file.write_all_at(chunk, *at)).map(drop);
     fallocate(file.file(), FallocateFlags::empty(), 0, bytes.len() as u64).ok();
     fcntl_setfl(file.file(), OFlags::DIRECT).ok();
-    let written: io::Result<()> = write();
+    let written = write();
     fcntl_setfl(file.file(), OFlags::empty())?;
     written.or_else(|error| if error.kind() == ErrorKind::InvalidInput { write() } else { Err(error) })?;
     file.write_all_at(tail, body.len() as u64)?;

@@ -13,7 +13,8 @@ use serde::Serialize;
 use twox_hash::XxHash3_128;
 
 use self::home::Home;
-use crate::objects::{absent_is_none, side_by_side};
+use crate::objects::absent_is_none;
+use crate::threads::{join, side_by_side, try_side_by_side};
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.json";
@@ -107,9 +108,7 @@ impl Shelf {
             |name: &String| name.strip_prefix("checkpoint-")?.parse().ok().filter(|at| name_of(*at) == *name);
         let mut indexes: Vec<u64> = self.home.objects().directories("")?.iter().filter_map(index).collect();
         indexes.sort_unstable_by(|a, b| b.cmp(a));
-        side_by_side(self.home.objects().width(), &indexes, |index| self.describe(*index))
-            .into_iter()
-            .collect()
+        try_side_by_side(self.home.objects().width(), &indexes, |index| self.describe(*index))
     }
 
     fn describe(&self, index: u64) -> io::Result<Listed> {
@@ -140,10 +139,7 @@ impl Shelf {
         let file = format!("rank-{rank:05}.{:.8}.safetensors", crate::unique_name()?);
         let (hash, written) = std::thread::scope(|scope| {
             let written = scope.spawn(|| self.home.below(&name_of(index)).write(&file, bytes));
-            (
-                XxHash3_128::oneshot(bytes),
-                written.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            )
+            (XxHash3_128::oneshot(bytes), join(written))
         });
         written?;
         Ok(Part { rank, file, size: bytes.len() as u64, xxh128: format!("{hash:032x}") })

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::Objects;
+use crate::threads::try_side_by_side;
 
 pub(crate) trait Appender: Send {
     /// Stores all of these bytes, or none.
@@ -68,9 +69,6 @@ impl Growing {
             at = until;
         }
         let read = |(key, range): &(String, Range<u64>)| objects.get_range(key, range.clone());
-        Ok(super::side_by_side(objects.width(), &pieces, read)
-            .into_iter()
-            .collect::<io::Result<Vec<_>>>()?
-            .concat())
+        Ok(try_side_by_side(objects.width(), &pieces, read)?.concat())
     }
 }

@@ -7,7 +7,6 @@ mod s3;
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use jiff::Timestamp;
 
@@ -43,29 +42,4 @@ pub(crate) trait Objects: Send + Sync {
     fn append_to(&self, name: &str) -> io::Result<Box<dyn Appender>>;
     /// How many requests are worth having under way at once.
     fn width(&self) -> usize;
-}
-
-/// Maps `items` on up to `width` threads, and keeps their order.
-pub(crate) fn side_by_side<T: Sync, R: Send>(
-    width: usize,
-    items: &[T],
-    map: impl Fn(&T) -> R + Sync,
-) -> Vec<R> {
-    if width < 2 || items.len() < 2 {
-        return items.iter().map(map).collect();
-    }
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        indexes.map_while(|index| Some((index, map(items.get(index)?)))).collect::<Vec<_>>()
-    };
-    let mut results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..width.min(items.len())).map(|_| scope.spawn(work)).collect();
-        let join = |thread: std::thread::ScopedJoinHandle<'_, _>| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        threads.into_iter().flat_map(join).collect()
-    });
-    results.sort_unstable_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
 }

@@ -7,9 +7,10 @@ use oarlock_types::{Beginning, Conclusion, Event, ProcessId, Queued, Standing, c
 
 use super::{JobView, RunView, Status, Take};
 use crate::journal::{Entry, HEARTBEAT};
-use crate::objects::{Growing, side_by_side};
+use crate::objects::Growing;
 use crate::queues::SCHEDULER;
 use crate::run::{HEARTBEATS, JOURNALS};
+use crate::threads::side_by_side;
 use crate::{Cancellations, Error, Result, Run};
 
 /// A writer on another machine is dead once it has missed this many heartbeats.
