@@ -60,7 +60,7 @@ impl Local {
         let (deposit, withdraw) = UnixStream::pair()?;
         let (output, their_output) = io::pipe()?;
         let mut command = Command::new(&self.installation.python);
-        command.args(["-S", "-P"]).arg(self.installation.package.join("_engine.py")).arg("agent");
+        command.args(self.installation.engine_args()).arg("agent");
         let fds = [
             inherit(&mut command, theirs),
             inherit(&mut command, their_output),

@@ -11,6 +11,8 @@ use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use oarlock_types::lines::last_lines;
+
 pub use build::Builder;
 pub use registry::{check_push, pin};
 
@@ -21,10 +23,6 @@ fn run(command: &mut Command) -> io::Result<()> {
         return Ok(());
     }
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let lines: Vec<_> = printed.trim_end().lines().collect();
     let program = Path::new(command.get_program()).file_name().unwrap_or_default().display();
-    Err(io::Error::other(format!(
-        "{program} failed:\n{}",
-        lines[lines.len().saturating_sub(30)..].join("\n")
-    )))
+    Err(io::Error::other(format!("{program} failed:\n{}", last_lines(&printed, 30))))
 }

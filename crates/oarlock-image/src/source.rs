@@ -34,7 +34,8 @@ const KEY: (usize, [&str; 3]) =
 const MOST_FILES: usize = 100_000;
 const NAMED: usize = 8;
 
-fn is_environment(dir: &Path) -> bool {
+/// A virtual environment, or conda's.
+pub fn is_environment(dir: &Path) -> bool {
     ["pyvenv.cfg", "conda-meta"].iter().any(|marker| dir.join(marker).exists())
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use oarlock_types::Signal;
 
 /// The fields of `/proc/PID/stat` from the third on.
-fn stat(pid: i32) -> Vec<String> {
+pub(crate) fn stat(pid: i32) -> Vec<String> {
     let text = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     text.rsplit_once(") ").map_or("", |(_, rest)| rest).split(' ').map(String::from).collect()
 }

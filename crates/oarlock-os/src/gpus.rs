@@ -1,5 +1,7 @@
 //! Which NVIDIA GPUs this process may use, found without starting CUDA.
 
+use oarlock_types::NodeSpec;
+
 pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
 /// The devices that a value of `CUDA_VISIBLE_DEVICES` grants. As for CUDA, the list ends at the
@@ -13,6 +15,16 @@ pub fn listed(visible: &str) -> Vec<String> {
 /// The granted devices, as entries for `CUDA_VISIBLE_DEVICES`.
 pub fn granted(visible: Option<&str>) -> Vec<String> {
     visible.map_or_else(|| (0..installed()).map(|index| index.to_string()).collect(), listed)
+}
+
+/// By this process's own variable.
+pub fn granted_here() -> Vec<String> {
+    granted(std::env::var(VISIBLE).ok().as_deref())
+}
+
+/// A node's part of the machine's, if its driver has divided them.
+pub fn granted_to(spec: &NodeSpec) -> Vec<String> {
+    granted(spec.devices.clone().or(spec.job.variable(VISIBLE)).as_deref())
 }
 
 fn installed() -> usize {

@@ -36,10 +36,10 @@ fn pid_space() -> String {
     format!("{} {}", boot.trim(), namespace.display())
 }
 
+/// `None` for a zombie too.
 fn start_ticks(pid: i32) -> Option<u64> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    (fields.next()? != "Z").then(|| fields.nth(18)?.parse().ok())?
+    let fields = crate::activity::stat(pid);
+    fields.get(19).filter(|_| fields[0] != "Z")?.parse().ok()
 }
 
 /// The name that `top` and `pgrep` see.

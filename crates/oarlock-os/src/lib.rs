@@ -91,3 +91,13 @@ pub fn path_for_others(file: &impl std::os::fd::AsRawFd) -> std::path::PathBuf {
 pub fn cpus() -> io::Result<u32> {
     Ok(rustix::thread::sched_getaffinity(None)?.count())
 }
+
+/// An environment variable. One that is empty counts as unset.
+pub fn variable_os(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// The same, if it is UTF-8.
+pub fn variable(name: &str) -> Option<String> {
+    variable_os(name)?.into_string().ok()
+}

@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use oarlock_os::variable_os;
 use oarlock_types::{Location, Place, variables};
 
 use crate::settings::SETTINGS;
@@ -35,7 +36,7 @@ pub fn project_root() -> Result<PathBuf> {
 impl Profile {
     /// `OARLOCK_STORE`, the profile's own store, or `.oarlock` at the root of the project around the working directory.
     pub fn location(&self) -> Result<Location> {
-        match (std::env::var_os(variables::STORE).filter(|value| !value.is_empty()), &self.store) {
+        match (variable_os(variables::STORE), &self.store) {
             (Some(store), _) => at(parse_place(store.as_ref(), &std::env::current_dir()?)?, true),
             (None, Some(store)) => at(parse_place(store, &project_root()?)?, true),
             (None, None) => at(Place::Directory(project_root()?.join(DEFAULT_NAME)), false),
@@ -53,8 +54,8 @@ fn at(place: Place, chosen: bool) -> Result<Location> {
         Place::Directory(root) => root.clone(),
         Place::S3 { .. } => {
             let home = || Some(std::env::home_dir()?.join(".cache"));
-            let named = |name| std::env::var_os(name).filter(|dir| !dir.is_empty()).map(PathBuf::from);
-            let cache = named(variables::POD).or_else(|| named("XDG_CACHE_HOME"));
+            let cache =
+                variable_os(variables::POD).or_else(|| variable_os("XDG_CACHE_HOME")).map(PathBuf::from);
             let missing = || Error::Settings("a store on S3 needs HOME or XDG_CACHE_HOME".into());
             // Two servers may have buckets of one name.
             let name = format!("{:?} {place}", crate::objects::endpoint()?);

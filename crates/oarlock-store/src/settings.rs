@@ -51,8 +51,7 @@ pub fn heritage() -> Option<Heritage> {
 
 /// The profile that `on` or `OARLOCK_ON` names.
 pub fn profile(on: Option<&str>) -> Result<Profile> {
-    let named =
-        || Some(std::env::var_os(variables::ON).filter(|name| !name.is_empty())?.display().to_string());
+    let named = || Some(oarlock_os::variable_os(variables::ON)?.display().to_string());
     match on.map(String::from).or_else(named) {
         Some(name) => {
             if let Some(Heritage { profile, .. }) = heritage().filter(|it| it.profile_name == name) {

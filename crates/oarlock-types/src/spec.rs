@@ -284,3 +284,10 @@ pub struct Installation {
     pub python: PathBuf,
     pub package: PathBuf,
 }
+
+impl Installation {
+    /// Python's arguments that call straight into the engine. A command's own follow.
+    pub fn engine_args(&self) -> [OsString; 3] {
+        ["-S".into(), "-P".into(), self.package.join("_engine.py").into()]
+    }
+}

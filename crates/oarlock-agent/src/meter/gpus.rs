@@ -26,7 +26,7 @@ pub(super) struct Gpus {
 
 impl Gpus {
     pub(super) fn new(spec: &NodeSpec) -> Self {
-        let granted = gpus::granted(spec.devices.clone().or(spec.job.variable(gpus::VISIBLE)).as_deref());
+        let granted = gpus::granted_to(spec);
         let ranks = spec.job.ranks_per_node as usize;
         // PyTorch's ranks take the device of their local rank, and others divide them evenly.
         let each = if spec.job.torch().is_some() && ranks > 1 { 1 } else { (granted.len() / ranks).max(1) };

@@ -250,7 +250,7 @@ impl Variables {
     /// The rank's even part of the node's GPUs, where ranks must divide them and each takes all that it sees.
     fn local_devices(&self, local_rank: u32) -> Option<Vec<usize>> {
         let job = Some(&self.spec.job).filter(|job| matches!(job.gang, Some(Gang::Jax)))?;
-        let count = gpus::granted(self.spec.devices.clone().or(job.variable(gpus::VISIBLE)).as_deref()).len();
+        let count = gpus::granted_to(&self.spec).len();
         let each = count / job.ranks_per_node as usize;
         (each > 0).then(|| (local_rank as usize * each..).take(each).collect())
     }

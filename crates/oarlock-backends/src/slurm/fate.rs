@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
+use oarlock_types::lines::last_lines;
 use oarlock_types::{Failure, FailureKind, SlurmJob, Standing};
 
 use super::OwnJob;
@@ -34,9 +35,7 @@ fn tail(file: &Path, offset: u64) -> String {
 }
 
 pub fn last_words(file: &Path, offset: u64) -> String {
-    let text = tail(file, offset);
-    let lines: Vec<_> = text.trim_end().lines().collect();
-    lines[lines.len().saturating_sub(LAST_LINES)..].join("\n")
+    last_lines(&tail(file, offset), LAST_LINES)
 }
 
 impl Fate {

@@ -1,5 +1,6 @@
 //! What Slurm's variables say of the job and the step that this process is in.
 
+use oarlock_os::variable;
 use oarlock_types::{SlurmJob, variables};
 
 use super::commands::{answer, cluster_name, command};
@@ -7,12 +8,8 @@ use super::commands::{answer, cluster_name, command};
 /// Step ids from here on are Slurm's own: the batch script, and the shell of `salloc`.
 const SPECIAL_STEPS: u32 = 0xffff_fff0;
 
-fn text(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 fn number(name: &str) -> Option<u32> {
-    text(name)?.parse().ok()
+    variable(name)?.parse().ok()
 }
 
 fn step_id() -> Option<u32> {
@@ -33,17 +30,17 @@ pub struct Allocation {
 
 impl Allocation {
     pub fn here() -> Option<Self> {
-        let id = text("SLURM_JOB_ID")
-            .filter(|id| OwnJob::id_of(id) != text(variables::OWN_JOB).unwrap_or_default())?;
-        let cpus = counts(&text("SLURM_JOB_CPUS_PER_NODE")?);
+        let id = variable("SLURM_JOB_ID")
+            .filter(|id| OwnJob::id_of(id) != variable(variables::OWN_JOB).unwrap_or_default())?;
+        let cpus = counts(&variable("SLURM_JOB_CPUS_PER_NODE")?);
         let (cpus_per_node, nodes) = (cpus.iter().copied().min()?, cpus.len() as u32);
         Some(Self { nodes, cpus_per_node, cpus: cpus.iter().sum(), is_in_step: step_id().is_some(), id })
     }
 
     /// It has nodes other than this one, and no step has divided them up.
     pub fn reaches_further(&self) -> bool {
-        let is_shell = !self.is_in_step || text("SLURM_PTY_PORT").is_some();
-        is_shell && (self.nodes > 1 || text("SLURMD_NODENAME").is_none())
+        let is_shell = !self.is_in_step || variable("SLURM_PTY_PORT").is_some();
+        is_shell && (self.nodes > 1 || variable("SLURMD_NODENAME").is_none())
     }
 
     /// This process is one of several tasks of an `srun`.
@@ -104,18 +101,19 @@ impl Step {
     pub fn here() -> Option<Self> {
         let restarts = number("SLURM_RESTART_COUNT").unwrap_or(0);
         Some(Self {
-            name: format!("{}.{}.{restarts}", text("SLURM_JOB_ID")?, step_id()?),
+            name: format!("{}.{}.{restarts}", variable("SLURM_JOB_ID")?, step_id()?),
             task: number("SLURM_PROCID")?,
             tasks: number("SLURM_STEP_NUM_TASKS")?,
             nodes: number("SLURM_STEP_NUM_NODES")?,
-            first_host: first_host(&text("SLURM_STEP_NODELIST")?),
+            first_host: first_host(&variable("SLURM_STEP_NODELIST")?),
             cpus: number("SLURM_CPUS_PER_TASK"),
         })
     }
 
     /// One that the user has started with a launcher as each task. The shell of `srun --pty` is none.
     pub fn of_launchers() -> Option<Self> {
-        Self::here().filter(|_| text("SLURM_PTY_PORT").is_none() && text(variables::CONTEXT).is_none())
+        Self::here()
+            .filter(|_| variable("SLURM_PTY_PORT").is_none() && variable(variables::CONTEXT).is_none())
     }
 }
 
@@ -131,14 +129,14 @@ pub struct OwnJob {
 
 impl OwnJob {
     fn id_of(raw_id: &str) -> String {
-        match text("SLURM_ARRAY_JOB_ID").zip(text("SLURM_ARRAY_TASK_ID")) {
+        match variable("SLURM_ARRAY_JOB_ID").zip(variable("SLURM_ARRAY_TASK_ID")) {
             Some((array, index)) => format!("{array}_{index}"),
             None => raw_id.into(),
         }
     }
 
     pub fn here() -> Option<Self> {
-        let raw_id = text("SLURM_JOB_ID")?;
+        let raw_id = variable("SLURM_JOB_ID")?;
         let place = SlurmJob {
             id: Self::id_of(&raw_id),
             cluster: cluster_name().into(),

@@ -9,11 +9,12 @@ use oarlock_backends::slurm::Step;
 use oarlock_driver::Job;
 use oarlock_driver::cluster::{self, Launch, Venue};
 use oarlock_driver::steward::slurm::Duty;
+use oarlock_os::variable;
 use oarlock_store::Store;
 use oarlock_types::{Installation, Location, counted, variables};
 
 use super::values::Procs;
-use super::{Args, conclude, job, nodes, refuse, variable};
+use super::{Args, conclude, job, nodes, refuse};
 use crate::{Cli, Command, Ending, Error, one_line};
 
 impl Args {

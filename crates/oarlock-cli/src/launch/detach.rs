@@ -12,7 +12,7 @@ use crate::{Ending, Error};
 /// Runs the same command line in a session of its own, and stays until that has a run or has failed.
 pub(super) fn detach(line: &[OsString], installation: &Installation) -> Result<Ending, Error> {
     let mut command = Command::new(&installation.python);
-    command.args(["-S", "-P"]).arg(installation.package.join("_engine.py")).args(&line[1..]);
+    command.args(installation.engine_args()).args(&line[1..]);
     command.env(variables::DETACHED, "1").stdin(Stdio::null()).stdout(Stdio::piped());
     // SAFETY: `setsid` is async-signal-safe.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };

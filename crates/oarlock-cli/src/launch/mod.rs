@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use clap::CommandFactory;
 use oarlock_driver::cluster::Venue;
 use oarlock_driver::{Job, Launched, Nodes};
-use oarlock_os::gpus;
+use oarlock_os::{gpus, variable};
 use oarlock_types::{
     Gang, Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec,
     counted, duration, variables,
@@ -74,10 +74,6 @@ pub(crate) fn conclude(finished: Launched) -> Ending {
 
 fn refuse<T>(message: impl Into<String>) -> Result<T, Error> {
     Err(Error::Usage(message.into()))
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 /// With `sources`, the program need not be on this machine's disk.
@@ -175,7 +171,7 @@ fn is_missing(module: &str, installation: &Installation) -> Result<bool, Error> 
 }
 
 fn ranks_per_node(procs: Procs) -> Result<u32, Error> {
-    let gpus = || gpus::granted(std::env::var(gpus::VISIBLE).ok().as_deref()).len() as u32;
+    let gpus = || gpus::granted_here().len() as u32;
     match procs {
         Procs::Count(count) => Ok(count),
         Procs::Gpu | Procs::Auto if gpus() > 0 => Ok(gpus()),

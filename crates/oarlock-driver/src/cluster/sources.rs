@@ -16,7 +16,7 @@ fn may_hold_modules(dir: &Path) -> bool {
     let name = dir.file_name().unwrap_or_default().to_string_lossy();
     name.chars().all(|c| c.is_alphanumeric() || c == '_')
         && name != "__pycache__"
-        && !["pyvenv.cfg", "conda-meta"].iter().any(|marker| dir.join(marker).exists())
+        && !oarlock_image::source::is_environment(dir)
 }
 
 /// Writes the script and, for nodes that share `directory`, the Python files below that and beside the script: each as

@@ -43,7 +43,7 @@ impl Machine {
         let mut all = Holding {
             millicpus: std::thread::available_parallelism()?.get() as u64 * 1000,
             memory: oarlock_os::memory::total(),
-            gpus: gpus::granted(std::env::var(gpus::VISIBLE).ok().as_deref()),
+            gpus: gpus::granted_here(),
         };
         if let Some(allocation) = venue.and_then(Venue::allocation) {
             all.millicpus = u64::from(allocation.cpus) * 1000;

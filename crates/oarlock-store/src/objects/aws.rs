@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::{SignedDuration, Timestamp};
+use oarlock_os::variable;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use object_store::{ClientConfigKey, CredentialProvider};
 use serde::Deserialize;
@@ -20,10 +21,6 @@ const CREDENTIAL_VARIABLES: [&str; 5] = [
     "AWS_SKIP_SIGNATURE",
 ];
 const RENEW_AHEAD: SignedDuration = SignedDuration::from_mins(5);
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
 
 struct Profile {
     name: String,

@@ -208,9 +208,8 @@ impl Pod {
             receipt: self.home.join(format!("receipt.{number}")),
             pod: Some((step, self.join_timeout())),
         };
-        let Installation { python, package } = self.installation.clone();
-        let words =
-            [python.into(), "-S".into(), "-P".into(), package.join("_engine.py").into(), "node".into()];
+        let mut words = vec![self.installation.python.clone().into()];
+        words.extend(self.installation.engine_args().into_iter().chain(["node".into()]));
         let (crew, mut heard) = (Crew::start(&words, &posting, None)?, Heard::default());
         let bulletins = self.bulletins.clone();
         let mut news = std::pin::pin!(async {
