@@ -2,7 +2,6 @@
 
 mod gpus;
 mod inbox;
-mod outlet;
 mod usage;
 
 use std::cell::RefCell;
@@ -12,14 +11,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use oarlock_store::{LogWriter, Run};
-use oarlock_types::{Assignment, Point, SYSTEM_PREFIX};
+use oarlock_types::{Assignment, ChunkKind, Point, SYSTEM_PREFIX, Source, Stream};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::gpus::Gpus;
 use self::inbox::Inbox;
-use self::outlet::Outlet;
 use self::usage::Usage;
 use crate::Notices;
+use crate::output::Outlet;
 use crate::rank::Node;
 
 /// How long a job's end waits for its last measurements to be stored.
@@ -40,9 +39,12 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub(crate) fn new(run: Option<&Run>, job: &str, notices: Notices) -> io::Result<Self> {
-        let writers = run.map(|run| LogWriter::of_metrics(run, job).map(Some));
-        let [logged, measured] = writers.unwrap_or_default();
-        let (logged, measured) = (Outlet::new(logged, Some(notices)), Outlet::new(measured, None));
+        let logged = Outlet::new(Some((notices, "training goes on, but its metrics are not being stored")));
+        let measured = Outlet::new(None);
+        if let Some([of_ranks, of_agent]) = run.map(|run| LogWriter::of_metrics(run, job)) {
+            logged.store_in(of_ranks);
+            measured.store_in(of_agent);
+        }
         Ok(Self { inbox: RefCell::new(Inbox::new()?), logged, measured, steps: RefCell::default() })
     }
 
@@ -57,7 +59,7 @@ impl Meter {
         loop {
             let Some(curves) = self.inbox.borrow_mut().take(end) else { return };
             for ((attempt, rank, name), points) in curves {
-                self.logged.push(attempt, rank, &name, &points);
+                push(&self.logged, attempt, rank, &name, &points);
                 self.steps.borrow_mut().extend(points.last().map(|last| (name, last.step)));
             }
             tokio::task::yield_now().await;
@@ -94,7 +96,7 @@ impl Meter {
             let now = jiff::Timestamp::now();
             for (rank, name, value) in readings {
                 let point = Point { step: now.as_second() as u64, micros: now.as_microsecond(), value };
-                self.measured.push(assignment.attempt, rank, &format!("{SYSTEM_PREFIX}{name}"), &[point]);
+                push(&self.measured, assignment.attempt, rank, &format!("{SYSTEM_PREFIX}{name}"), &[point]);
             }
         }
     }
@@ -108,6 +110,11 @@ impl Meter {
     pub(crate) async fn close(&self) {
         tokio::join!(self.logged.stored(), timeout(MEASUREMENTS_PATIENCE, self.measured.stored())).1.ok();
     }
+}
+
+fn push(outlet: &Outlet, attempt: u32, rank: u32, name: &str, points: &[Point]) {
+    let source = Source { attempt, rank, stream: Stream::Stdout };
+    outlet.push(source, ChunkKind::Data, &Point::encode(name, points));
 }
 
 /// A rank, a name without its prefix, and a value.

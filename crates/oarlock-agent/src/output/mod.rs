@@ -5,10 +5,11 @@
 
 mod capture;
 mod log_dir;
+mod outlet;
 mod redraws;
 mod sink;
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -22,6 +23,7 @@ use oarlock_types::{ChunkKind, NodeSpec, Source};
 pub(crate) use self::capture::Capture;
 use self::log_dir::LogDir;
 pub(crate) use self::log_dir::rank_dir;
+pub(crate) use self::outlet::Outlet;
 pub(crate) use self::sink::Sink;
 use crate::Notices;
 
@@ -39,13 +41,10 @@ pub(crate) fn to_driver(pipe: OwnedFd) -> Sink {
 /// One job's output on this node.
 pub(crate) struct Output {
     spec: Rc<NodeSpec>,
-    notices: Notices,
     live: Rc<Sink>,
     showed: Cell<bool>,
     written: Cell<u64>,
-    log: Cell<Option<LogWriter>>,
-    /// Starts with the first byte.
-    store: OnceCell<Option<Sink>>,
+    log: Outlet,
     files: Option<Sink>,
 }
 
@@ -58,16 +57,8 @@ impl Output {
             sink.warn_of_errors(notices.clone(), "output is missing from --log-dir");
             sink
         });
-        Rc::new(Self {
-            spec,
-            notices,
-            live,
-            showed: Cell::new(false),
-            written: Cell::new(0),
-            log: Cell::new(None),
-            store: OnceCell::new(),
-            files,
-        })
+        let log = Outlet::new(Some((notices, "training goes on, but its output is not being stored")));
+        Rc::new(Self { spec, live, showed: Cell::new(false), written: Cell::new(0), log, files })
     }
 
     pub(crate) fn log_dir(&self) -> Option<PathBuf> {
@@ -75,7 +66,7 @@ impl Output {
     }
 
     pub(crate) fn store_in(&self, log: LogWriter) {
-        self.log.set(Some(log));
+        self.log.store_in(log);
     }
 
     /// How many bytes the ranks have written.
@@ -85,13 +76,7 @@ impl Output {
 
     fn store(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
         self.written.update(|count| count + bytes.len() as u64);
-        let start = || {
-            let mut log = self.log.take()?;
-            let sink = Sink::new(FILE_BACKLOG, "could not be stored", move |chunks| log.append(chunks));
-            sink.warn_of_errors(self.notices.clone(), "training goes on, but its output is not being stored");
-            Some(sink)
-        };
-        self.store.get_or_init(start).iter().for_each(|sink| sink.push(source, kind, bytes));
+        self.log.push(source, kind, bytes);
     }
 
     fn show(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
@@ -101,9 +86,7 @@ impl Output {
 
     /// Waits until all output so far is in the store.
     pub(crate) async fn stored(&self) {
-        if let Some(Some(store)) = self.store.get() {
-            store.flush().await;
-        }
+        self.log.stored().await;
     }
 
     /// Waits for the files, but not for the terminal. Returns whether anything was sent there.
