@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use futures_util::future::join_all;
 use oarlock_os::off_loop;
 use oarlock_store::{Owner, Status};
 use oarlock_types::{Event, Signal, short_job_id};
@@ -12,6 +13,7 @@ use super::machine::Loan;
 use super::protocol::{Ending, Kind};
 use super::requests::refuse;
 use crate::Error;
+use crate::display::Shown;
 use crate::supervisor::Interrupt;
 
 fn missing(job: &str) -> Error {
@@ -86,10 +88,10 @@ impl Driver {
         jobs.iter().for_each(|id| self.observe(id, waiter));
         for (run, job) in own.iter().filter(|_| is_caller) {
             let shown = job.shown.take();
-            futures_util::future::join_all(shown.into_iter().map(|shown| shown.wait())).await;
+            join_all(shown.into_iter().map(Shown::wait)).await;
             // So that whoever has a lone job's result finds its run ended.
             if run.kind == Kind::Submission && run.is_idle() {
-                run.closed.subscribe().wait_for(Option::is_some).await.ok();
+                run.closing().await;
             }
         }
         Ok(endings)

@@ -12,6 +12,7 @@ mod requests;
 mod reuse;
 mod run;
 mod scheduler;
+mod submit;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};

@@ -1,24 +1,24 @@
 //! Answers the SDK's requests.
 
+use std::io;
 use std::rc::Rc;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, join_all};
 use oarlock_os::off_loop;
 use oarlock_store::Owner;
-use oarlock_types::{Signal, split_job_id};
+use oarlock_types::{Signal, Value, split_job_id};
 use serde_json::{Value as Json, json};
 
-use super::job::{self, JobState, Submission};
-use super::protocol::{Arguments, Definition, End, Kind, Request, Scope};
+use super::job::JobState;
+use super::protocol::{End, Request};
 use super::run::RunState;
 use super::{Driver, own_output};
 use crate::Error;
 use crate::cluster::kubernetes::Submitter;
+use crate::display::Shown;
 use crate::steward::is_cancelled;
 use crate::watcher::Watcher;
 
-const MOST_JOBS: usize = 200_000;
-const DEEPEST: u32 = 32;
 const MOST_WATCHERS: usize = 64;
 
 pub(super) fn refuse<T>(message: String) -> Result<T, Error> {
@@ -81,15 +81,9 @@ impl Driver {
                     run.calls_stored(u64::MAX).await;
                     return Ok(Json::Null);
                 }
-                let closing = run
-                    .closed
-                    .subscribe()
-                    .wait_for(Option::is_some)
-                    .await
-                    .ok()
-                    .and_then(|closing| closing.clone());
+                let closing = run.closing().await;
                 let shown: Vec<_> = run.jobs.borrow().values().flat_map(|job| job.shown.take()).collect();
-                futures_util::future::join_all(shown.into_iter().map(|shown| shown.wait())).await;
+                join_all(shown.into_iter().map(Shown::wait)).await;
                 json!(closing)
             }
             Request::View { run } => {
@@ -115,6 +109,17 @@ impl Driver {
 
     pub(super) fn run(&self, id: &str) -> Option<Rc<RunState>> {
         self.runs.borrow().iter().rfind(|run| run.id() == id).cloned()
+    }
+
+    /// This driver has nothing more to do for it.
+    pub(super) fn forget(&self, run: &Rc<RunState>) {
+        self.runs.send_modify(|runs| runs.retain(|other| !Rc::ptr_eq(other, run)));
+    }
+
+    /// Sends a value that was made on this machine to a store on S3.
+    pub(super) async fn publish(&self, owner: &str, value: &Value) -> io::Result<()> {
+        let (store, owner, value) = (self.store.clone(), Owner(owner.into()), value.clone());
+        off_loop(move || store.publish(&owner, &value)).await
     }
 
     pub(super) fn job(&self, id: &str) -> Option<(Rc<RunState>, Rc<JobState>)> {
@@ -151,86 +156,5 @@ impl Driver {
             Ok(json!({"run": view.run, "name": view.name, "origin": origin, "inputs": inputs}))
         })
         .await
-    }
-
-    /// The image of the task's pods, which becomes a part of its key. Empty unless it runs in pods.
-    async fn image(&self, run: &str, task: &mut Definition) -> Result<String, Error> {
-        let Some(submitter) = self.kubernetes() else { return Ok(String::new()) };
-        let may_build = self.run(run).is_none_or(|run| !run.is_dry() || run.export.is_some());
-        let name = submitter.image(run, task.image.take(), task.cache, may_build).await?;
-        // A tag may stand for other libraries tomorrow.
-        task.cache &= name.contains('@');
-        let mounted = self.cluster.as_ref().and_then(|cluster| cluster.venue.mounted_environment());
-        if let Some(unseen) = mounted.filter(|prefix| task.cache && !prefix.exists()) {
-            task.cache = false;
-            self.live.say(format!(
-                "{} is not cached, since a change in {} cannot be seen from here",
-                task.name,
-                unseen.display()
-            ));
-        }
-        task.parts.insert("image".into(), name.rsplit('@').next().unwrap_or_default().into());
-        Ok(name)
-    }
-
-    async fn submit(
-        self: &Rc<Self>,
-        scope: Scope,
-        mut task: Definition,
-        calls: Vec<Arguments>,
-    ) -> Result<(), Error> {
-        let image = self.image(&scope.run, &mut task).await;
-        let image = image.or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
-        let is_it = |run: &Rc<RunState>| run.id() == scope.run && run.generation == scope.generation;
-        let mut run = self.open_runs().into_iter().find(is_it);
-        if run.is_none() && scope.parent.is_some() {
-            // The rank has lost the driver that started it, and has started this one.
-            let stored = self.watcher(&scope.run).await?.run.clone();
-            run = self.open_runs().into_iter().find(is_it).or_else(|| {
-                let run = Rc::new(RunState::new(stored, scope.generation, Kind::Borrowed, false));
-                self.open(&run);
-                Some(run)
-            });
-        }
-        let Some(run) = run else { return refuse(format!("run {} has ended", scope.run)) };
-        if run.jobs.borrow().len() + calls.len() > MOST_JOBS {
-            return refuse(format!("a run can have {MOST_JOBS} jobs; give each job more of the work"));
-        }
-        if scope.depth >= DEEPEST {
-            return refuse(format!("tasks can submit tasks {DEEPEST} deep, and {} goes deeper", task.name));
-        }
-        let venue = self.cluster.as_ref().map(|cluster| &cluster.venue);
-        let mut fitted = super::fit::Fitted::new(&task, &self.machine, venue)
-            .or_else(|error| refuse(format!("{} cannot run: {error}", task.name)))?;
-        fitted.needs.image = image;
-        if fitted.lacks_gpus && self.told.borrow_mut().insert(task.name.clone()) {
-            self.live.say(format!(
-                "this machine lacks the GPUs that {} asks for, so it runs on the CPU",
-                task.name
-            ));
-        }
-        let held = venue.and_then(|venue| Some(venue.allocation()?.cpus_for(&fitted.needs)));
-        if let Some((asked, held)) = fitted.needs.cpus.zip(held).filter(|(asked, held)| asked > held)
-            && self.told.borrow_mut().insert(task.name.clone())
-        {
-            self.live.say(format!(
-                "{} asks for {asked} CPUs on a node, and gets the {held} that this allocation has",
-                task.name
-            ));
-        }
-        task.setting.leading_path = venue.map(|venue| {
-            let is_callers = |entry: &&std::path::PathBuf| {
-                venue.has_own_python() && entry.to_string_lossy().contains("/lib/python3")
-            };
-            task.setting.path.iter().filter(|entry| !is_callers(entry)).cloned().collect()
-        });
-        task.setting.libraries = (!self.address.in_pods).then(|| oarlock_store::uses::stamp(&task.setting));
-        let submission = Rc::new(Submission { scope, task, fitted });
-        for call in calls {
-            if !run.jobs.borrow().contains_key(&call.job) {
-                job::submit(self, &run, &submission, call);
-            }
-        }
-        Ok(())
     }
 }

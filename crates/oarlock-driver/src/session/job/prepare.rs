@@ -69,9 +69,7 @@ impl Life {
         }
         let is_only_shown = self.run.is_dry() && self.driver.address.in_pods && self.run.export.is_none();
         if self.driver.store.is_remote() && !is_only_shown {
-            let (store, owner, inputs) =
-                (self.driver.store.clone(), Owner(self.job.id.clone()), call.inputs.clone());
-            off_loop(move || store.publish(&owner, &inputs)).await?;
+            self.driver.publish(&self.job.id, &call.inputs).await?;
         }
         let turn = self.driver.machine.acquire(self.job.ticket, self.job.urgency.get(), fitted.demand);
         let (share, holding) = if self.driver.address.queues { None } else { Some(turn.await) }.unzip();

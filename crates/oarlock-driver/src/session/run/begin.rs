@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 
 use oarlock_os::off_loop;
-use oarlock_store::{Owner, Run, Status};
+use oarlock_store::{Run, Status};
 use oarlock_types::{Beginning, Event, RunId, Signal};
 use tokio::task::spawn_local;
 use tokio::time::Instant;
@@ -26,8 +26,7 @@ impl Driver {
             false => (self.store.run(RunId { created: jiff::Timestamp::now(), id: run }), 0),
         };
         if self.store.is_remote() && !dry_run {
-            let (store, owner, inputs) = (self.store.clone(), Owner(run.id.id.clone()), inputs.clone());
-            off_loop(move || store.publish(&owner, &inputs)).await?;
+            self.publish(&run.id.id, &inputs).await?;
         }
         let is_resumable = self.is_recording && origin.name.is_some();
         let state = Rc::new(RunState {

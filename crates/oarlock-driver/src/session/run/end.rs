@@ -109,7 +109,7 @@ impl Driver {
             self.live.say(format!("run {} {how} {took}: {totals}", run.id()));
         }
         run.closed.send_replace(Some(Closing { status, unobserved, plan: run.plan.take() }));
-        self.runs.send_modify(|runs| runs.retain(|other| !Rc::ptr_eq(other, &run)));
+        self.forget(&run);
     }
 
     /// Leaves nothing of earlier generations running, and the result safe in the store.

@@ -37,7 +37,7 @@ impl Driver {
         if let Some(journal) = &run.journal {
             journal.close().await.ok();
         }
-        self.runs.send_modify(|runs| runs.retain(|other| !Rc::ptr_eq(other, run)));
+        self.forget(run);
     }
 
     /// The caller has gone, and a login node is no place to linger.

@@ -43,7 +43,7 @@ pub(super) struct RunState {
     pub(super) table: RefCell<Table>,
     /// Set once the whole run is being stopped.
     pub(super) stopping: Cell<Option<Interrupt>>,
-    pub(super) closed: watch::Sender<Option<Closing>>,
+    closed: watch::Sender<Option<Closing>>,
     /// `None` in a dry run.
     journal: Option<Journal>,
     plan: RefCell<Vec<serde_json::Value>>,
@@ -105,6 +105,11 @@ impl RunState {
 
     pub(super) fn is_idle(&self) -> bool {
         *self.unfinished.borrow() == 0
+    }
+
+    /// Waits until the run has ended.
+    pub(super) async fn closing(&self) -> Option<Closing> {
+        self.closed.subscribe().wait_for(Option::is_some).await.ok().and_then(|closing| closing.clone())
     }
 
     pub(super) fn record(&self, job: Option<&str>, event: Event) {
