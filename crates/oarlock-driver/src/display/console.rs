@@ -1,20 +1,18 @@
 //! Writes ranks' chunks as whole lines, for a running job and for `oarlock logs` alike.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, IsTerminal, Write};
-use std::os::fd::BorrowedFd;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use oarlock_store::Chunk;
-use oarlock_types::lines::{Lines, last_drawn};
-use oarlock_types::{ChunkKind, Source, Stream};
+use oarlock_types::lines::Lines;
+use oarlock_types::{ChunkKind, Stream};
+
+use super::screen::{Screen, Voice};
 
 /// An unfinished line that has stood this long is a prompt or a status, not a fragment.
 const STANDING: Duration = Duration::from_millis(150);
 const BUFFER: usize = 64 << 10;
-/// A longer unfinished line may have wrapped, and cannot be erased.
-const ERASABLE: usize = 60;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Labels {
@@ -22,88 +20,6 @@ pub enum Labels {
     Alone,
     OnTerminal,
     Always,
-}
-
-/// A stream, and the number of the agent or the job that it comes from.
-type Voice = (usize, Source);
-
-/// The unfinished line that the cursor stands in.
-struct Open {
-    source: Voice,
-    /// How much of it has been written.
-    shown: usize,
-    /// It will be written again, so it may be wiped to make room.
-    erasable: bool,
-    is_labelled: bool,
-}
-
-pub struct Screen {
-    file: File,
-    is_terminal: bool,
-    buffer: Vec<u8>,
-    open: Option<Open>,
-    wants_label: bool,
-}
-
-impl Screen {
-    pub fn new(fd: &BorrowedFd<'_>) -> io::Result<Self> {
-        let file = File::from(fd.try_clone_to_owned()?);
-        Ok(Self { is_terminal: file.is_terminal(), file, buffer: Vec::new(), open: None, wants_label: true })
-    }
-
-    /// Makes room for a line of `source`, and returns how much of that line is there already.
-    fn turn_to(&mut self, source: Option<Voice>) -> usize {
-        match self.open.take() {
-            Some(open) if Some(open.source) == source => return open.shown,
-            Some(open) if open.erasable && self.is_terminal => self.buffer.extend(b"\r\x1b[K"),
-            Some(_) => self.buffer.push(b'\n'),
-            None => {}
-        }
-        self.wants_label = true;
-        0
-    }
-
-    /// A redraw starts over at the left edge, so it gets the label again.
-    fn put(&mut self, label: &[u8], text: &[u8]) {
-        if label.is_empty() {
-            return self.buffer.extend_from_slice(text);
-        }
-        let mut rest = text;
-        while !rest.is_empty() {
-            let piece;
-            (piece, rest) = rest.split_at(memchr::memchr(b'\r', rest).map_or(rest.len(), |at| at + 1));
-            if self.wants_label && piece != b"\r" {
-                self.buffer.extend_from_slice(label);
-            }
-            self.buffer.extend_from_slice(piece);
-            self.wants_label = piece.ends_with(b"\r");
-        }
-    }
-
-    fn line(&mut self, source: Voice, label: &[u8], line: &[u8]) {
-        let shown = self.turn_to(Some(source));
-        match line {
-            [] => self.buffer.extend_from_slice(label),
-            _ => self.put(label, &line[shown..]),
-        }
-        self.buffer.push(b'\n');
-    }
-
-    fn unfinished(&mut self, source: Voice, label: &[u8], text: &mut Vec<u8>, is_last: bool) {
-        let shown = self.turn_to(Some(source));
-        self.put(label, &text[shown..]);
-        // A bar would grow without end. Its last drawing is enough to write it again.
-        let drawn = last_drawn(text).len() + text.iter().rev().take_while(|byte| **byte == b'\r').count();
-        text.drain(..text.len().saturating_sub(drawn + 1));
-        let erasable = !is_last && (text.len() < ERASABLE || text.contains(&b'\r'));
-        self.open = Some(Open { source, shown: text.len(), erasable, is_labelled: !label.is_empty() });
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        let written = self.file.write_all(&self.buffer);
-        self.buffer.clear();
-        written
-    }
 }
 
 struct Speaker {
@@ -168,15 +84,16 @@ impl Console {
         if screen.buffer.len() > BUFFER { self.flush() } else { Ok(()) }
     }
 
-    /// Ends the line that a job left open, except that one rank's piped standard output stays exactly as it was written.
+    /// One rank's piped standard output stays exactly as it was written.
+    fn is_exact(&self) -> bool {
+        self.labels == Labels::Alone && self.screens.len() == 2 && !self.screens[0].is_terminal
+    }
+
+    /// Ends the line that a job left open, unless it is to stay exact.
     fn end_job(&mut self, channel: usize) -> io::Result<()> {
-        let exact = self.labels == Labels::Alone && self.screens.len() == 2 && !self.screens[0].is_terminal;
+        let exact = self.is_exact();
         for (index, screen) in self.screens.iter_mut().enumerate() {
-            match screen.open.as_ref().filter(|open| open.source.0 == channel) {
-                Some(open) if exact && index == 0 && !open.is_labelled => screen.open = None,
-                Some(_) => _ = screen.turn_to(None),
-                None => {}
-            }
+            screen.end_line(channel, exact && index == 0);
         }
         self.flush()
     }
@@ -245,13 +162,13 @@ impl Console {
         self.screens.iter_mut().map(Screen::flush).fold(Ok(()), Result::and)
     }
 
-    /// Ends every line, with the same exception as `end_job`.
+    /// Ends every line that is not to stay exact.
     pub fn finish(&mut self) -> io::Result<()> {
         for (source, mut speaker) in std::mem::take(&mut self.speakers) {
             let screen = screen_for(&mut self.screens, source.1.stream);
             speaker.lines.finish(|line| screen.line(source, &speaker.label, line));
         }
-        let exact = self.labels == Labels::Alone && self.screens.len() == 2 && !self.screens[0].is_terminal;
+        let exact = self.is_exact();
         self.screens.iter_mut().skip(exact.into()).for_each(|screen| _ = screen.turn_to(None));
         self.flush()
     }
