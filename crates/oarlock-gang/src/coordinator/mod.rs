@@ -1,18 +1,17 @@
+//! The coordinator's state, and what each input does to it.
+
+mod gathering;
+mod running;
+
 use std::time::Duration;
 
-use oarlock_types::{
-    Event, Failure, FailureKind, Order, Outcome, Policy, Predecessor, Report, Signal, counted, duration,
-};
+use oarlock_types::{Event, Failure, Order, Outcome, Policy, Predecessor, Report, Signal};
 
+use self::gathering::HEAD_START;
 use crate::attempt::Attempt;
 use crate::ledger::Ledger;
 use crate::roster::Roster;
 use crate::{Command, Input, NodeId};
-
-/// How long a job that is told to stop may go on, to save one last step.
-const LAST_STEP: Duration = Duration::from_secs(5);
-/// How long a part of a divided gang holds back, so that a larger part wins the next term.
-const HEAD_START: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Claim {
@@ -192,150 +191,14 @@ impl Coordinator {
         }
     }
 
-    fn advance_attempt(&mut self, now: Duration, out: &mut Vec<Command>) {
-        let Phase::Running(attempt) = &mut self.phase else { return };
-        let can_grow = self.roster.len().min(self.policy.max_nodes) > attempt.nodes();
-        match self.cancelled {
-            Some(Signal::TERM) => {
-                attempt.wind_up(Signal::TERM, LAST_STEP.min(self.policy.grace / 3), now, out)
-            }
-            Some(signal) => attempt.stop(signal, now, out),
-            None if can_grow && attempt.is_undisturbed() => {
-                attempt.wind_up(Signal::TERM, self.policy.grace, now, out)
-            }
-            None => {}
-        }
-        for node in attempt.advance(now, out) {
-            self.roster.remove(node);
-            self.ledger.lose(node, now, out);
-            out.push(Command::Send(node, Order::Refuse("this node took too long to stop its ranks".into())));
-        }
-        if !attempt.is_over() {
-            return;
-        }
-
-        let number = attempt.number;
-        // Ranks that were told to stop fail in all sorts of ways, and none of them is news.
-        let failure = attempt.verdict().filter(|_| self.cancelled.is_none());
-        let uses_retry =
-            failure.as_ref().is_some_and(|failure| self.policy.uses_retry(failure.kind, attempt.nodes()));
-        // Only the steward can learn what took the node, and so whether that uses a retry.
-        let is_lost = failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::NodeLost);
-        let is_for_steward = self.policy.stint.is_some() && is_lost;
-        self.ends_stint |= is_for_steward;
-        let outcome = match (self.cancelled, &failure) {
-            (Some(signal), _) => Some(Outcome::Cancelled { signal }),
-            (None, Some(failure))
-                if attempt.evidence.is_fatal()
-                    || (uses_retry && self.retries_used >= self.policy.retries && !is_for_steward) =>
-            {
-                Some(Outcome::Failed { attempt: Some(number), failure: failure.clone() })
-            }
-            (None, None) if attempt.evidence.all_finished() => {
-                Some(Outcome::Succeeded { attempt: number, result_rank: attempt.evidence.result_rank() })
-            }
-            _ => None,
-        };
-        let again = outcome.is_none();
-        out.push(Command::Publish(Event::AttemptEnded {
-            attempt: number,
-            failure: failure.clone(),
-            again,
-            uses_retry,
-        }));
-        self.ledger.attempt_ended();
-        match outcome {
-            Some(outcome) => self.end(outcome, now, out),
-            None => {
-                self.retries_used += u32::from(uses_retry);
-                if failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Preempted) {
-                    self.ledger.flush(now, out);
-                }
-                self.phase =
-                    Phase::Gathering { since: now, enough_since: None, after: failure.map(Box::new) };
-            }
-        }
-    }
-
-    fn gather(&mut self, now: Duration, out: &mut Vec<Command>) {
-        let Phase::Gathering { since, enough_since, after } = &mut self.phase else { return };
-        if let Some(signal) = self.cancelled {
-            return self.end(Outcome::Cancelled { signal }, now, out);
-        }
-        let present = self.roster.len();
-        if self.policy.stint.is_some() && (self.ends_stint || present < self.nodes) {
-            self.phase = Phase::Closing(None);
-            return self.ledger.flush(now, out);
-        }
-        match self.abdicates {
-            Some(signal) if present <= self.policy.min_nodes => {
-                return self.end(Outcome::Cancelled { signal }, now, out);
-            }
-            Some(_) => {
-                self.phase = Phase::Closing(None);
-                return self.ledger.flush(now, out);
-            }
-            None => {}
-        }
-        if present < self.policy.min_nodes || !self.roster.has(NodeId::HOST) {
-            *enough_since = None;
-            if now >= *since + self.policy.join_timeout {
-                let after = after.take();
-                let failure = self.too_few_nodes(after);
-                self.end(Outcome::Failed { attempt: None, failure }, now, out);
-            }
-            return;
-        }
-        // The next attempt restores what a leaving node is still writing.
-        if !self.leaving.is_empty() && self.ledger.is_writing() {
-            return *enough_since = None;
-        }
-        let enough_since = *enough_since.get_or_insert(now);
-        if let Claim::Needed(before) = self.claim {
-            // Of two equal parts, the one with the coordinator goes first.
-            let leads = match self.inherited {
-                Some(_) => present + 1 >= before && 2 * present > before,
-                None => 2 * present >= before,
-            };
-            if leads || now >= enough_since + HEAD_START {
-                self.claim = Claim::Asked;
-                out.push(Command::Claim);
-            }
-        }
-        // Only the first attempt waits for latecomers: a restart goes on with whoever is there.
-        let is_restart = self.nodes > 0 || (self.inherited.is_some() && self.policy.is_contested);
-        let expected = self.policy.stint.map_or(self.policy.max_nodes, |stint| stint.nodes);
-        let is_time = present >= expected || is_restart || now >= enough_since + self.policy.last_call;
-        if is_time && self.claim == Claim::Held {
-            out.extend(self.inherited.take().map(Command::Publish));
-            let nodes = self.roster.line_up(self.policy.max_nodes);
-            self.nodes = nodes.len() as u32;
-            let attempt = Attempt::start(self.attempts, self.retries_used, &nodes, &self.policy, now, out);
-            self.attempts += 1;
-            self.phase = Phase::Running(Box::new(attempt));
-        }
-    }
-
-    fn too_few_nodes(&self, after: Option<Box<Failure>>) -> Failure {
-        let mut shortfall = format!(
-            "only {} of {} joined within {}",
-            self.roster.len(),
-            counted(self.policy.min_nodes, "node"),
-            duration::brief(self.policy.join_timeout)
-        );
-        if let Some(node_rank) = self.roster.missing(self.policy.min_nodes).next() {
-            shortfall += &format!("; node {node_rank} is missing");
-        }
-        match after {
-            Some(failure) => {
-                Failure { message: format!("{}, and then {shortfall}", failure.message), ..*failure }
-            }
-            None => Failure::new(FailureKind::Startup, shortfall),
-        }
-    }
-
     fn end(&mut self, outcome: Outcome, now: Duration, out: &mut Vec<Command>) {
         self.phase = Phase::Closing(Some(Box::new(outcome)));
+        self.ledger.flush(now, out);
+    }
+
+    /// The job goes on under an heir, or in a later stint.
+    fn leave_to_others(&mut self, now: Duration, out: &mut Vec<Command>) {
+        self.phase = Phase::Closing(None);
         self.ledger.flush(now, out);
     }
 }
