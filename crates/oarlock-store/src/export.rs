@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use fs_err::File;
 use oarlock_types::{Blob, Value};
 use serde::Deserialize;
-use serde_json::{Map, Value as Json, json};
+use serde_json::Value as Json;
 
 use crate::Store;
+use crate::plain::{described, index_of, plain};
+use crate::safetensors::{Layout, begin_safetensors};
 use crate::values::Data;
 
 const RESULT: &str = "result.json";
@@ -27,24 +29,12 @@ pub(crate) struct Document {
     pub(crate) models: Vec<Json>,
 }
 
-pub(crate) fn index_of(node: &Map<String, Json>) -> usize {
-    node.get("index").and_then(Json::as_u64).map_or(usize::MAX, |index| index as usize)
-}
-
 #[derive(Deserialize)]
 struct Array {
     blob: usize,
     start: u64,
     #[serde(flatten)]
     layout: Layout,
-}
-
-/// As safetensors has it.
-#[derive(Deserialize)]
-pub(crate) struct Layout {
-    pub(crate) size: u64,
-    pub(crate) dtype: String,
-    pub(crate) shape: Vec<u64>,
 }
 
 pub(crate) fn refuse_existing(paths: &[PathBuf]) -> io::Result<()> {
@@ -54,71 +44,6 @@ pub(crate) fn refuse_existing(paths: &[PathBuf]) -> io::Result<()> {
         }
         None => Ok(()),
     }
-}
-
-/// A new file with its header. The arrays' bytes are to follow, in this order.
-pub(crate) fn begin_safetensors<'a>(
-    path: &Path,
-    arrays: impl Iterator<Item = (&'a str, &'a Layout)>,
-) -> io::Result<File> {
-    let (mut header, mut end) = (Map::new(), 0);
-    for (name, Layout { size, dtype, shape }) in arrays {
-        if header
-            .insert(name.into(), json!({"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}))
-            .is_some()
-        {
-            return Err(io::Error::other(format!("two of the result's arrays would be named {name}")));
-        }
-        end += size;
-    }
-    let mut header = serde_json::to_vec(&header)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
-    let mut file = File::create_new(path)?;
-    file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat()).map(|()| file)
-}
-
-/// Drops the tags that make the tree exact. `leaf` gets each tagged node that has no plain form, and its path.
-pub(crate) fn plain(node: Json, path: &str, leaf: &mut impl FnMut(&str, Map<String, Json>) -> Json) -> Json {
-    let below = |name: &dyn std::fmt::Display| {
-        if path.is_empty() { name.to_string() } else { format!("{path}.{name}") }
-    };
-    let mut fields = match node {
-        Json::Array(items) => {
-            return items.into_iter().enumerate().map(|(at, item)| plain(item, &below(&at), leaf)).collect();
-        }
-        Json::Object(fields) => fields,
-        scalar => return scalar,
-    };
-    let tag = fields.get("$").and_then(Json::as_str).map(String::from);
-    let mut take = |name| fields.shift_remove(name).unwrap_or_default();
-    match tag.as_deref() {
-        None => {
-            fields.into_iter().map(|(name, item)| (name.clone(), plain(item, &below(&name), leaf))).collect()
-        }
-        Some("tuple" | "set" | "frozenset") => plain(take("items"), path, leaf),
-        Some("record") => plain(take("fields"), path, leaf),
-        Some("enum") => plain(take("value"), path, leaf),
-        Some("int" | "float" | "path") => take("text"),
-        Some("dict") => {
-            let pairs = serde_json::from_value::<Vec<(Json, Json)>>(take("items")).unwrap_or_default();
-            let entry = |(key, item)| {
-                let key = plain(key, path, leaf);
-                let key = key.as_str().map_or_else(|| key.to_string(), String::from);
-                (key.clone(), plain(item, &below(&key), leaf))
-            };
-            pairs.into_iter().map(entry).collect()
-        }
-        Some(_) => leaf(path, fields),
-    }
-}
-
-pub(crate) fn described(mut node: Map<String, Json>) -> Json {
-    let kind = node.shift_remove("$").unwrap_or_default();
-    if kind == "job" {
-        return node.shift_remove("text").unwrap_or_default();
-    }
-    node.shift_remove("index");
-    [("kind".into(), kind)].into_iter().chain(node).collect()
 }
 
 impl Store {

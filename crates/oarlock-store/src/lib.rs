@@ -5,6 +5,7 @@
 
 mod blobs;
 mod cache;
+mod cancellations;
 mod checkpoints;
 mod export;
 mod gc;
@@ -15,10 +16,13 @@ mod logs;
 pub mod metrics;
 mod models;
 mod objects;
+mod plain;
 mod queues;
 mod run;
+mod safetensors;
 mod settings;
 mod shown;
+mod stacks;
 mod state;
 mod store;
 mod tail;
@@ -35,6 +39,7 @@ use oarlock_types::Place;
 
 pub use blobs::{Blobs, Hash, Owner, Placed, Tree};
 pub use cache::{CacheEntry, CacheKey};
+pub use cancellations::Cancellations;
 pub use checkpoints::{Fetched, Shelf};
 pub use gc::{Collected, Collection};
 pub use journal::Journal;
@@ -44,7 +49,7 @@ pub use logs::{Chunk, ChunkReader, LogReader, LogWriter};
 pub use models::{Model, check_labels};
 pub use objects::{Progress, s3_whereabouts};
 pub use queues::{Scheduler, consult};
-pub use run::{Cancellations, Run};
+pub use run::Run;
 pub use settings::{Backend, Profile, heritage, profile};
 pub use state::State;
 pub use store::Store;

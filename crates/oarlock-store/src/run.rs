@@ -17,10 +17,8 @@ pub(crate) const HEARTBEATS: &str = "alive";
 pub(crate) const LOGS: &str = "logs";
 pub(crate) const METRICS: [&str; 2] = ["metrics", "measurements"];
 const CLAIMS: &str = "claims";
-const CANCELLED: &str = "cancelled";
 const CHECKPOINTS: &str = "checkpoints";
 const STATE: &str = "state";
-const STACKS: &str = "stacks";
 const SUMMARY: &str = "summary.json";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.6f";
 
@@ -30,22 +28,6 @@ pub struct Run {
     pub store: Store,
     /// It begins with the time, so listing runs in order opens no file.
     prefix: String,
-}
-
-/// The requests to cancel that a run has had: each a generation, and a job or the whole run.
-#[derive(Default)]
-pub struct Cancellations(Vec<(u32, String)>);
-
-impl Cancellations {
-    /// A request reaches the work of earlier generations too. An empty `job` asks about the run itself.
-    pub fn cover(&self, generation: u32, job: &str) -> bool {
-        let job = split_job_id(job).1;
-        self.0.iter().any(|(asked, which)| *asked >= generation && (which.is_empty() || which == job))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
 }
 
 impl Run {
@@ -103,25 +85,6 @@ impl Run {
         self.claim(&format!("{generation}-{}", split_job_id(job).1))
     }
 
-    /// `job` is a job's id, or the run's for all of it. What a scheduler has is gone from its queue afterwards.
-    pub fn cancel(&self, generation: u32, job: &str) -> Result<()> {
-        self.ask_to_cancel(generation, job)?;
-        self.withdraw()
-    }
-
-    pub fn ask_to_cancel(&self, generation: u32, job: &str) -> io::Result<()> {
-        self.objects().put(&self.key(&format!("{CANCELLED}/{generation}-{}", split_job_id(job).1)), b"")
-    }
-
-    pub fn cancellations(&self) -> io::Result<Cancellations> {
-        let parse = |name: &str| {
-            name.split_once('-').and_then(|(number, job)| Some((number.parse().ok()?, job.into())))
-        };
-        Ok(Cancellations(
-            self.objects().list(&self.key(CANCELLED))?.iter().filter_map(|each| parse(&each.name)).collect(),
-        ))
-    }
-
     /// `series` is a `Checkpointer`'s path, or its number among the job's own.
     pub fn shelf(&self, job: &str, series: &str) -> io::Result<Shelf> {
         if Shelf::is_path(series) {
@@ -147,32 +110,6 @@ impl Run {
     pub fn drop_checkpoints(&self, job: &str) -> io::Result<()> {
         let key = self.key(&format!("{CHECKPOINTS}/{}", split_job_id(job).1));
         self.store.blobs.directory.delete_below(&key).and_then(|()| self.objects().delete_below(&key))
-    }
-
-    fn stacks_key(&self, job: &str, kind: &str) -> String {
-        self.key(&format!("{STACKS}/{}.{kind}", split_job_id(job).1))
-    }
-
-    /// Asks the job's coordinator for its ranks' stacks. The answer begins with the question.
-    pub fn ask_for_stacks(&self, job: &str) -> io::Result<()> {
-        self.objects().put(&self.stacks_key(job, "question"), crate::unique_name()?.as_bytes())
-    }
-
-    pub fn stacks_question(&self, job: &str) -> io::Result<Option<Vec<u8>>> {
-        self.objects().get(&self.stacks_key(job, "question"))
-    }
-
-    pub fn answer_with_stacks(&self, job: &str, question: &[u8], stacks: &str) -> io::Result<()> {
-        self.objects().put(&self.stacks_key(job, "answer"), &[question, stacks.as_bytes()].concat())
-    }
-
-    /// The answer to the latest question, which may be a later asker's.
-    pub fn stacks(&self, job: &str) -> io::Result<Option<String>> {
-        let (question, answer) =
-            (self.stacks_question(job)?, self.objects().get(&self.stacks_key(job, "answer"))?);
-        let answer =
-            question.zip(answer.as_deref()).and_then(|(question, answer)| answer.strip_prefix(&question[..]));
-        Ok(answer.map(|stacks| String::from_utf8_lossy(stacks).into()))
     }
 
     pub(crate) fn summary(&self) -> Result<RunSummary> {

@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde_json::Value as Json;
 
 use crate::Store;
-use crate::export::{Document, described, index_of, plain};
+use crate::export::Document;
+use crate::plain::{described, index_of, plain};
 use crate::values::Data;
 
 const MOST_FILES: usize = 200;

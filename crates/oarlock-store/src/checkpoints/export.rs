@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
 use super::{Fetched, Shelf, damaged};
-use crate::export::{Layout, begin_safetensors, refuse_existing};
+use crate::export::refuse_existing;
+use crate::safetensors::{Layout, begin_safetensors};
 
 #[derive(Deserialize)]
 struct Entry {

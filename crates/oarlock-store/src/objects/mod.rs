@@ -3,6 +3,7 @@
 mod aws;
 mod directory;
 mod growing;
+mod progress;
 mod s3;
 
 use std::io;
@@ -14,8 +15,8 @@ pub(crate) use self::aws::endpoint;
 pub use self::aws::s3_whereabouts;
 pub(crate) use self::directory::{Directory, absent_is_none};
 pub(crate) use self::growing::{Appender, Growing};
+pub use self::progress::Progress;
 pub(crate) use self::s3::Bucket;
-pub use self::s3::Progress;
 
 pub(crate) struct Listed {
     /// Below the prefix that was listed.

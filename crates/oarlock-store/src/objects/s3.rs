@@ -1,6 +1,5 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -16,7 +15,7 @@ use object_store::{
 use tokio::runtime::Runtime;
 
 use super::growing::{Appender, segment};
-use super::{Listed, Objects, absent_is_none, aws};
+use super::{Listed, Objects, Progress, absent_is_none, aws};
 
 const PART: u64 = 8 << 20;
 const MOST_PARTS: u64 = 10_000;
@@ -24,43 +23,6 @@ const PARTS_AT_ONCE: usize = 4;
 
 static RUNTIME: LazyLock<io::Result<Runtime>> =
     LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build());
-
-/// The bytes that this process has set out to move to or from S3, and those that it has moved.
-#[derive(Default)]
-pub struct Progress {
-    total: AtomicU64,
-    done: AtomicU64,
-}
-
-impl Progress {
-    pub fn get(&self) -> (u64, u64) {
-        (self.done.load(Ordering::Relaxed), self.total.load(Ordering::Relaxed))
-    }
-
-    fn begin(&self, bytes: u64) -> Transfer<'_> {
-        self.total.fetch_add(bytes, Ordering::Relaxed);
-        Transfer { progress: self, left: bytes }
-    }
-}
-
-struct Transfer<'a> {
-    progress: &'a Progress,
-    left: u64,
-}
-
-impl Transfer<'_> {
-    fn advance(&mut self, bytes: u64) {
-        let bytes = bytes.min(self.left);
-        self.left -= bytes;
-        self.progress.done.fetch_add(bytes, Ordering::Relaxed);
-    }
-}
-
-impl Drop for Transfer<'_> {
-    fn drop(&mut self) {
-        self.advance(self.left);
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Bucket {
