@@ -1,6 +1,6 @@
 //! What this process knows of queued jobs. One `squeue` covers all of a user's, and is asked ever more seldom.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use oarlock_types::{Signal, SlurmJob, Standing};
 
-use super::commands::{answer, command_for};
 use super::fate::standing;
+use super::listing::{Listing, Owner, list, owner, recall};
+use super::withdrawal::withdraw;
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -19,16 +20,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const LATE_FILES: Duration = Duration::from_secs(60);
 /// A job may show as preempted or without its node just before it is requeued.
 const LATE_REQUEUE: Duration = Duration::from_secs(5);
-/// A node that hangs keeps its job in the queue until an administrator steps in.
-const LONGEST_CLEAN_UP: Duration = Duration::from_secs(90);
-const MOST_FAILED_QUERIES: u32 = 3;
 
 pub static BOARD: LazyLock<Board> = LazyLock::new(Board::default);
-
-/// A cluster and a user.
-type Owner = (String, u32);
-/// By job, its state and the reason for that.
-type Listing = HashMap<String, (String, String)>;
 
 #[derive(Default)]
 pub struct Board {
@@ -52,51 +45,6 @@ struct Desk {
     last_query: Instant,
     is_asking: bool,
     is_unreachable: bool,
-}
-
-fn owner(job: &SlurmJob) -> Owner {
-    (job.cluster.clone(), job.user)
-}
-
-fn parse(reply: &str) -> Listing {
-    let row = |line: &str| {
-        let mut fields = line.splitn(3, '|').map(str::trim);
-        // `sacct` says "CANCELLED by 1000".
-        let (id, state) = (fields.next()?, fields.next()?.split(' ').next()?);
-        Some((id.into(), (state.into(), fields.next().unwrap_or_default().into())))
-    };
-    reply.lines().filter_map(row).collect()
-}
-
-fn list((cluster, user): &Owner) -> io::Result<Listing> {
-    let mut squeue = command_for("squeue", cluster);
-    squeue.args([
-        "--noheader",
-        "--all",
-        "--array",
-        "--states=all",
-        "--format=%i|%T|%r",
-        &format!("--user={user}"),
-    ]);
-    answer(&mut squeue).map(|reply| parse(&reply))
-}
-
-/// Of jobs that `squeue` has forgotten. Not every cluster keeps accounts.
-fn recall(cluster: &str, ids: &[&str]) -> Listing {
-    let mut sacct = command_for("sacct", cluster);
-    sacct.args([
-        "--noheader",
-        "--allocations",
-        "--parsable2",
-        "--format=JobID,State",
-        "--jobs",
-        &ids.join(","),
-    ]);
-    let mut listing =
-        if ids.is_empty() { Listing::new() } else { parse(&answer(&mut sacct).unwrap_or_default()) };
-    // Accounts lag, and may never learn of an end.
-    listing.retain(|_, (state, _)| !["PENDING", "RUNNING", "REQUEUED"].contains(&state.as_str()));
-    listing
 }
 
 impl Known {
@@ -175,9 +123,7 @@ impl Board {
             BOARD.answered.notify_all();
         });
     }
-}
 
-impl Board {
     pub(crate) fn standing(&self, job: &SlurmJob, since: Timestamp) -> Standing {
         let (mut desks, began) = (self.desks(), Instant::now());
         loop {
@@ -223,76 +169,4 @@ impl Board {
         }
         Ok(())
     }
-}
-
-/// A job that runs is left to its steward, since `scancel` would not wait for the whole grace period.
-fn withdraw(owner: &Owner, jobs: &[&SlurmJob], signal: Signal) -> io::Result<Listing> {
-    let (mut pause, mut failures, mut signalled) = (Duration::from_millis(100), 0, HashSet::new());
-    let mut last_active = Instant::now();
-    let scancel = |options: &[&str], ids: Vec<&str>| match ids.is_empty() {
-        true => Ok(String::new()),
-        false => answer(command_for("scancel", &owner.0).args(options).args(abridged(&ids))),
-    };
-    loop {
-        let ids = || jobs.iter().map(|job| job.id.as_str());
-        let listing = match list(owner) {
-            Ok(listing) => listing,
-            // Their stewards will find the request in the store.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Listing::new()),
-            Err(_) => return scancel(&[], ids().collect()).map(|_| Listing::new()),
-        };
-        let those = |states: &[&str]| {
-            ids()
-                .filter(|id| listing.get(*id).is_some_and(|(state, _)| states.contains(&&**state)))
-                .collect::<Vec<_>>()
-        };
-        let (mut running, ending) = (those(&["RUNNING"]), those(&["COMPLETING"]));
-        let waiting = those(&[
-            "PENDING",
-            "CONFIGURING",
-            "SUSPENDED",
-            "STOPPED",
-            "REQUEUED",
-            "REQUEUE_HOLD",
-            "SPECIAL_EXIT",
-        ]);
-        if running.is_empty() && waiting.is_empty() && ending.is_empty() {
-            return Ok(listing);
-        }
-        if !running.is_empty() || !waiting.is_empty() {
-            last_active = Instant::now();
-        } else if last_active.elapsed()
-            > if signal == Signal::INT { SHORTEST_PAUSE } else { LONGEST_CLEAN_UP }
-        {
-            return Err(io::Error::other(format!(
-                "Slurm is still cleaning up after job {}",
-                abridged(&ending).join(", ")
-            )));
-        }
-        running.retain(|id| !signalled.contains(id));
-        let told = scancel(&[], waiting)
-            .and(scancel(&["--batch", &format!("--signal={}", signal.0)], running.clone()));
-        match told {
-            Ok(_) => signalled.extend(running),
-            // It fails for a job that has just ended, too.
-            Err(_) if failures < MOST_FAILED_QUERIES => failures += 1,
-            Err(error) => return Err(error),
-        }
-        std::thread::sleep(pause);
-        pause = (pause * 3 / 2).min(PATIENCE);
-    }
-}
-
-/// An array's elements as `12_[1,2]`, which is one request to the controller.
-fn abridged(ids: &[&str]) -> Vec<String> {
-    let mut arrays: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for id in ids {
-        let (job, index) = id.split_once('_').map_or((*id, None), |(job, index)| (job, Some(index)));
-        arrays.entry(job).or_default().extend(index);
-    }
-    let each = |(job, indexes): (&str, Vec<&str>)| match indexes.is_empty() {
-        true => job.into(),
-        false => format!("{job}_[{}]", indexes.join(",")),
-    };
-    arrays.into_iter().map(each).collect()
 }

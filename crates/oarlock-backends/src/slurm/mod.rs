@@ -3,8 +3,10 @@
 mod board;
 mod commands;
 mod fate;
+mod listing;
 mod script;
 mod surroundings;
+mod withdrawal;
 
 pub use self::board::BOARD;
 pub use self::commands::{Submission, cancel, requeue, submit};
