@@ -3,29 +3,28 @@
 mod args;
 mod cluster;
 mod detach;
+mod nodes;
+mod program;
 mod values;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
 use oarlock_driver::cluster::Venue;
-use oarlock_driver::{Job, Launched, Nodes};
+use oarlock_driver::{Job, Launched};
 use oarlock_os::{gpus, variable};
 use oarlock_types::{
-    Gang, Installation, JobSpec, Outcome, OutputSpec, Policy, Program, Rendezvous, Terminal, TorchSpec,
-    counted, duration, variables,
+    Gang, Installation, JobSpec, Outcome, OutputSpec, Terminal, TorchSpec, counted, variables,
 };
 
 pub(crate) use self::args::Args;
 pub(crate) use self::cluster::{duty, of_node};
+use self::nodes::nodes;
+use self::program::program;
 use self::values::Procs;
 use crate::{Ending, Error, print_error, printable};
-
-const STATIC_PORT: u16 = 29500;
-const C10D_PORT: u16 = 29400;
 
 pub(crate) fn run(args: Args, line: &[OsString], installation: Installation) -> Result<Ending, Error> {
     if let Some(shell) = args.print_completion {
@@ -116,60 +115,6 @@ fn job(args: &Args, sources: Option<PathBuf>, installation: &Installation) -> Re
     Ok(Job { spec, nodes, share_gpus: args.share_gpus && !args.virtual_local_rank })
 }
 
-/// The job's name and its program.
-fn program(args: &Args, is_here: bool, installation: &Installation) -> Result<(String, Program), Error> {
-    let Some((target, rest)) = args.command.split_first() else { return refuse("name the script to run") };
-    // As in torchrun, whose parser takes a `--` right after the script for its own.
-    let rest = rest.strip_prefix(&["--".into()]).unwrap_or(rest).to_vec();
-    let name = target.to_string_lossy().into_owned();
-    let (module, no_python) =
-        (args.module && !args.foreign.run_path, args.no_python && !args.foreign.run_path);
-    if module && no_python {
-        return refuse("--module and --no-python cannot be used together");
-    }
-    if is_here
-        && !module
-        && !no_python
-        && let Err(error) = std::fs::File::open(target)
-    {
-        return refuse(format!("cannot open the script {name}: {error}"));
-    }
-    let program = match std::env::var_os("PYTHON_EXEC").filter(|_| !args.foreign.run_path) {
-        _ if no_python => Program::Command { program: target.clone(), args: rest },
-        Some(python) => {
-            let flags = ["-u", "-m"].into_iter().take(1 + usize::from(module)).map(OsString::from);
-            Program::Command { program: python, args: flags.chain([target.clone()]).chain(rest).collect() }
-        }
-        None if module && is_here && is_missing(&name, installation)? => {
-            return refuse(format!("there is no module named {name}"));
-        }
-        None if module => Program::Module { name: name.clone(), args: rest },
-        None => Program::Script { path: target.clone(), args: rest },
-    };
-    if let Program::Command { program, .. } = &program
-        && is_here
-        && which::which(program).is_err()
-    {
-        let cause = if Path::new(program).exists() {
-            "it is neither executable nor on PATH"
-        } else {
-            "no such program"
-        };
-        return refuse(format!("cannot run {}: {cause}", program.display()));
-    }
-    Ok((name, program))
-}
-
-/// Asks only for the top-level package, since finding a submodule would run that package's code.
-fn is_missing(module: &str, installation: &Installation) -> Result<bool, Error> {
-    const MISSING: i32 = 3;
-    let find =
-        format!("import sys, importlib.util as u; sys.exit(0 if u.find_spec(sys.argv[1]) else {MISSING})");
-    let package = module.split('.').next().unwrap_or(module);
-    let asked = std::process::Command::new(&installation.python).args(["-c", &find, package]).output()?;
-    Ok(asked.status.code() == Some(MISSING))
-}
-
 fn ranks_per_node(procs: Procs) -> Result<u32, Error> {
     let gpus = || gpus::granted_here().len() as u32;
     match procs {
@@ -181,86 +126,6 @@ fn ranks_per_node(procs: Procs) -> Result<u32, Error> {
         Procs::Gpu => refuse("--nproc-per-node gpu found no GPU"),
         Procs::Cpu | Procs::Auto => Ok(oarlock_os::cpus()?),
     }
-}
-
-/// The policy, this node's place, and the `TORCHELASTIC_RUN_ID` that the user chose.
-fn nodes(args: &Args) -> Result<(Policy, Nodes, Option<String>), Error> {
-    let conf = args.rdzv_conf.clone().unwrap_or_default();
-    let endpoint = args.rdzv_endpoint.as_deref().filter(|endpoint| !endpoint.trim().is_empty());
-    let is_static = match args.rdzv_backend.as_str() {
-        _ if args.standalone => false,
-        "static" => true,
-        "c10d" => false,
-        other => return refuse(format!("--rdzv-backend {other} is not supported; use c10d or static")),
-    };
-    let (min_nodes, max_nodes) = match args.nnodes.unwrap_or((1, 1)) {
-        (1, _) if args.standalone => (1, 1),
-        (min, _) if args.standalone => {
-            return refuse(format!("--standalone is one node, but --nnodes asks for {min}"));
-        }
-        (_, max) if is_static => (max, max),
-        range => range,
-    };
-    let defaults = Policy::of_size(max_nodes);
-    let torchruns_grace =
-        variable("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").map(|text| duration::parse(&text)).transpose();
-    let torchruns_grace =
-        torchruns_grace.or_else(|error| refuse(format!("TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}")))?;
-    let policy = Policy {
-        min_nodes,
-        retries: args.max_restarts,
-        stall_timeout: args.stall_timeout,
-        silence: conf.silence(),
-        is_contested: max_nodes > 1 && (min_nodes < max_nodes || args.max_restarts > 0),
-        grace: args.shutdown_timeout.or(torchruns_grace).unwrap_or(defaults.grace),
-        join_timeout: conf.join_timeout.unwrap_or(defaults.join_timeout),
-        last_call: conf.last_call.unwrap_or(defaults.last_call),
-        ..defaults
-    };
-
-    let alone = max_nodes == 1;
-    if args.standalone || (is_static && alone && endpoint.is_none() && args.master_port.is_none()) {
-        let rendezvous = Rendezvous::private(oarlock_os::new_secret()?);
-        return Ok((policy, Nodes::One { rendezvous, node_rank: None }, None));
-    }
-    if is_static && args.node_rank >= max_nodes {
-        return refuse(format!(
-            "--node-rank {} is outside --nnodes {max_nodes}; nodes count from 0",
-            args.node_rank
-        ));
-    }
-    let parsed = |flag, text| values::endpoint(text).or_else(|error| refuse(format!("{flag}: {error}")));
-    let (host, port) = match endpoint {
-        None if is_static => {
-            (parsed("--master-addr", &args.master_addr)?.0, args.master_port.unwrap_or(STATIC_PORT))
-        }
-        _ => match parsed("--rdzv-endpoint", endpoint.unwrap_or("localhost"))? {
-            (host, Some(port)) => (host, port),
-            (_, None) if is_static => return refuse("--rdzv-endpoint needs a port with the static backend"),
-            (host, None) => (host, if alone { 0 } else { C10D_PORT }),
-        },
-    };
-    if port == 0 && !alone {
-        return refuse("port 0 picks a free port, which the other nodes cannot know; name one");
-    }
-    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    let rendezvous = Rendezvous {
-        host,
-        port,
-        spare_ports: 0,
-        coordinates: if is_static {
-            Some(args.node_rank == 0)
-        } else {
-            alone.then_some(true).or(conf.is_host)
-        },
-        public: !alone && !is_loopback,
-        secret: format!("{}\0{}", args.rdzv_id, variable(variables::SECRET).unwrap_or_default()),
-    };
-    Ok((
-        policy,
-        Nodes::One { rendezvous, node_rank: is_static.then_some(args.node_rank) },
-        Some(args.rdzv_id.clone()),
-    ))
 }
 
 fn output(args: &Args) -> Result<OutputSpec, Error> {
