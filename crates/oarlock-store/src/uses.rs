@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock};
 
 use oarlock_types::{Setting, Uses};
+use parking_lot::Mutex;
 
 const HASHED: u64 = 64 << 20;
 /// No installed version matches it.
@@ -34,7 +35,7 @@ fn top_name(path: &str) -> &str {
 
 impl Site {
     fn of(dir: &Path) -> Arc<Self> {
-        let (mut sites, stamp) = (SITES.lock().unwrap_or_else(PoisonError::into_inner), modified(dir));
+        let (mut sites, stamp) = (SITES.lock(), modified(dir));
         if sites.get(dir).is_none_or(|site| site.stamp != stamp) {
             sites.insert(dir.into(), Arc::new(Self::read(dir, stamp)));
         }

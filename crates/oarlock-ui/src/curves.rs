@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::runs::Target;
-use crate::{Site, failure, lock};
+use crate::{Site, failure};
 
 const BUCKETS: usize = 400;
 const MOST_CHARTS: usize = 48;
@@ -64,7 +64,7 @@ fn means(points: &[Point], shown: &[Point]) -> Vec<Number> {
 
 pub(crate) fn curves(site: &Site, wanted: Wanted) -> Result<Json> {
     let open = site.open(&wanted.id)?;
-    let (jobs, mut metrics) = (open.view(&wanted.id)?.0.jobs, lock(&open.metrics));
+    let (jobs, mut metrics) = (open.view(&wanted.id)?.0.jobs, open.metrics.lock());
     metrics.read(&jobs, wanted.system)?;
     let (search, mut names, mut all_ranks) = (wanted.search.to_lowercase(), BTreeSet::new(), BTreeSet::new());
     for (name, ranks) in
@@ -112,7 +112,7 @@ pub(crate) fn curves(site: &Site, wanted: Wanted) -> Result<Json> {
 pub(crate) async fn csv(State(site): State<Arc<Site>>, Query(Target { id }): Query<Target>) -> Response {
     let write = move || {
         let (open, mut table) = (site.open(&id)?, Vec::new());
-        let (jobs, mut metrics) = (open.view(&id)?.0.jobs, lock(&open.metrics));
+        let (jobs, mut metrics) = (open.view(&id)?.0.jobs, open.metrics.lock());
         metrics.read(&jobs, false)?;
         let of =
             |job| metrics.curves(job, |name| !is_system(name), Ranks::All).map(move |curve| (job, curve));

@@ -1,15 +1,15 @@
 //! The list of runs. Their summaries are kept, since a store may have tens of thousands.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use oarlock_store::{Result, RunSummary, Status};
 use oarlock_types::RunId;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::{Site, lock};
+use crate::Site;
 
 /// A run that has ended may be resumed. That shows after the first time among the newest runs, and the second among all.
 const TRUSTED_FOR: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(120)];
@@ -46,7 +46,7 @@ fn unreadable(RunId { created, id }: &RunId) -> RunSummary {
 }
 
 pub(crate) fn list(site: &Site, filter: Filter) -> Result<Json> {
-    let (ids, mut known) = (site.store.runs()?, lock(&site.listing.0));
+    let (ids, mut known) = (site.store.runs()?, site.listing.0.lock());
     let is_stale = |(place, id): &(usize, &RunId)| {
         let trusted_for = TRUSTED_FOR[usize::from(*place >= NEWEST)];
         known.get(&id.id).is_none_or(|(read, run)| {

@@ -1,14 +1,14 @@
 //! Saved models. A version never changes, so each is read once for the lists.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 
 use oarlock_store::{Model, Result};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
+use crate::Site;
 use crate::runs::Target;
-use crate::{Site, lock};
 
 #[derive(Default)]
 pub(crate) struct Summaries(Mutex<BTreeMap<(String, u64), Json>>);
@@ -28,7 +28,7 @@ fn summary(model: &Model) -> Json {
 impl Site {
     /// By name and version. A damaged one is left out.
     fn summaries(&self, suits: impl Fn(&Json) -> bool) -> Result<Json> {
-        let (mut ids, mut known) = (self.store.model_ids()?, lock(&self.models.0));
+        let (mut ids, mut known) = (self.store.model_ids()?, self.models.0.lock());
         known.retain(|id, _| ids.binary_search(id).is_ok());
         ids.retain(|id| !known.contains_key(id));
         known.extend(

@@ -1,15 +1,16 @@
 //! One run or job. The runs that were looked at last stay open, so that a poll reads only what is new.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use oarlock_store::metrics::Metrics;
 use oarlock_store::{Error, JobView, Result, Run, RunReader, RunView};
 use oarlock_types::Value;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::{Site, graph, lock};
+use crate::{Site, graph};
 
 const MOST_OPEN: usize = 16;
 const MOST_SAVES: usize = 400;
@@ -32,7 +33,7 @@ pub(crate) struct Target {
 impl Site {
     pub(crate) fn open(&self, query: &str) -> Result<Arc<OpenRun>> {
         let take = |id: &str| {
-            let mut open = lock(&self.open_runs.0);
+            let mut open = self.open_runs.0.lock();
             open.iter().position(|each| each.run.id.id == id).and_then(|place| open.remove(place))
         };
         let found = match take(oarlock_types::split_job_id(query).0) {
@@ -45,7 +46,7 @@ impl Site {
                 })
             }
         };
-        let mut open = lock(&self.open_runs.0);
+        let mut open = self.open_runs.0.lock();
         open.push_front(found.clone());
         open.truncate(MOST_OPEN);
         Ok(found)
@@ -59,7 +60,7 @@ impl OpenRun {
             let place = self.run.store.location.place.clone();
             return Err(Error::NoSuchRun { query: query.into(), place, hint: "" });
         }
-        let mut view = lock(&self.reader).read()?;
+        let mut view = self.reader.lock().read()?;
         let job = view.narrow_by(query)?;
         Ok((view, job.is_some()))
     }
@@ -83,7 +84,7 @@ pub(crate) fn run(site: &Site, Target { id }: Target) -> Result<Json> {
     let open = site.open(&id)?;
     let (mut view, is_job) = open.view(&id)?;
     // The request for its curves reports damaged metrics.
-    view.add_metrics(&mut lock(&open.metrics)).ok();
+    view.add_metrics(&mut open.metrics.lock()).ok();
     let shown = |value: &Option<Value>| {
         let shown = value.as_ref().map(|value| site.store.shown(value, &view.input_results));
         shown

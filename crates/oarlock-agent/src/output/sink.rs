@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use oarlock_types::{ChunkHeader, ChunkKind, Source};
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
 use crate::Notices;
@@ -31,12 +32,6 @@ struct Queue {
 struct Shared {
     queue: Mutex<Queue>,
     filled: Condvar,
-}
-
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 #[derive(Default)]
@@ -67,7 +62,7 @@ impl Sink {
     }
 
     pub(crate) fn push(&self, source: Source, kind: ChunkKind, bytes: &[u8]) {
-        let mut queue = self.shared.lock();
+        let mut queue = self.shared.queue.lock();
         if kind == ChunkKind::Data && queue.chunks.len() > self.capacity {
             *queue.dropped.entry(source).or_default() += bytes.len() as u64;
         } else {
@@ -80,7 +75,7 @@ impl Sink {
 
     pub(crate) async fn flush(&self) {
         let pushed = {
-            let mut queue = self.shared.lock();
+            let mut queue = self.shared.queue.lock();
             queue.wanted = queue.pushed;
             queue.pushed
         };
@@ -101,7 +96,7 @@ impl Sink {
 
 impl Drop for Sink {
     fn drop(&mut self) {
-        self.shared.lock().closed = true;
+        self.shared.queue.lock().closed = true;
         self.shared.filled.notify_one();
     }
 }
@@ -137,8 +132,8 @@ fn drain(
         if notes.is_empty() { Ok(()) } else { write(&notes).map(|_| lost.clear()) }
     };
     loop {
-        let queue = shared.filled.wait_while(shared.lock(), |queue| queue.pushed == handled && !queue.closed);
-        let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
+        let mut queue = shared.queue.lock();
+        shared.filled.wait_while(&mut queue, |queue| queue.pushed == handled && !queue.closed);
         if queue.pushed == handled {
             return;
         }
@@ -163,6 +158,6 @@ fn drain(
         });
         let can_wait =
             |queue: &mut Queue| queue.wanted <= handled && !queue.closed && queue.chunks.len() < BATCH;
-        drop(shared.filled.wait_timeout_while(shared.lock(), pause, can_wait));
+        shared.filled.wait_while_for(&mut shared.queue.lock(), can_wait, pause);
     }
 }

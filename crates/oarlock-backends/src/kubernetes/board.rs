@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
-use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
 use kube::runtime::{WatchStreamExt, watcher};
 use oarlock_types::{KubernetesJob, Standing};
+use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 
 use super::api::{Api, Kind, runtime};
@@ -60,7 +61,7 @@ pub(super) fn board(job: &KubernetesJob) -> Option<Arc<Board>> {
         }
         Some(board)
     };
-    let mut boards = BOARDS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut boards = BOARDS.lock();
     let board = boards.entry((job.server.clone(), job.namespace.clone())).or_insert_with(open).clone();
     drop(boards);
     board.filter(|board| board.answers())
@@ -114,10 +115,6 @@ impl Known {
 }
 
 impl Board {
-    fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// A watch that breaks is taken up again, with a new listing if it has missed too much.
     async fn watch(self: Arc<Self>, kind: Kind) {
         let config = match kind {
@@ -127,7 +124,7 @@ impl Board {
         let (mut events, mut listing) =
             (watcher(self.api.of(kind), config).default_backoff().boxed(), Vec::new());
         while let Some(event) = events.next().await {
-            let mut known = self.known();
+            let mut known = self.known.lock();
             if matches!(event, Ok(watcher::Event::InitDone) | Err(_)) && !known.answered.contains(&kind) {
                 known.answered.push(kind);
             }
@@ -154,17 +151,14 @@ impl Board {
     /// Waits for the cluster's first word.
     fn answers(&self) -> bool {
         let is_silent = |known: &mut Known| known.answered.len() < WATCHED.len();
-        let waited = self.changed.wait_timeout_while(
-            self.known(),
-            PATIENCE.saturating_sub(self.began.elapsed()),
-            is_silent,
-        );
-        waited.unwrap_or_else(PoisonError::into_inner).0.is_reachable
+        let mut known = self.known.lock();
+        self.changed.wait_while_for(&mut known, is_silent, PATIENCE.saturating_sub(self.began.elapsed()));
+        known.is_reachable
     }
 
     /// At its worst, and with the deaths that are new.
     pub(super) fn standing(&self, name: &str) -> (Standing, Vec<Death>) {
-        let mut known = self.known();
+        let mut known = self.known.lock();
         let (deaths, none) = (known.deaths.remove(name).unwrap_or_default(), Objects::default());
         let Objects { jobs, pods } = known.objects.get(name).unwrap_or(&none);
         (known.standing(jobs.values().collect(), pods.values().collect(), false), deaths)
@@ -173,6 +167,6 @@ impl Board {
     /// The watches may lag, each by its own time.
     pub(super) fn confirmed(&self, name: &str, has_begun: bool) -> io::Result<Standing> {
         let (jobs, pods) = (self.api.list(Kind::Job, name)?, self.api.list(Kind::Pod, name)?);
-        Ok(self.known().standing(jobs.iter().collect(), pods.iter().collect(), has_begun))
+        Ok(self.known.lock().standing(jobs.iter().collect(), pods.iter().collect(), has_begun))
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use oarlock_types::{Signal, SlurmJob, Standing};
+use parking_lot::{Condvar, Mutex};
 
 use super::fate::standing;
 use super::listing::{Listing, Owner, list, owner, recall};
@@ -67,10 +68,6 @@ impl Known {
 }
 
 impl Board {
-    fn desks(&self) -> MutexGuard<'_, HashMap<Owner, Desk>> {
-        self.desks.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn desk<'a>(desks: &'a mut HashMap<Owner, Desk>, job: &SlurmJob) -> &'a mut Desk {
         desks.entry(owner(job)).or_insert_with(|| Desk {
             jobs: HashMap::new(),
@@ -84,7 +81,7 @@ impl Board {
 
     /// Spares the first look at a job that this process has just queued.
     pub fn expect(&self, job: &SlurmJob) {
-        let mut desks = self.desks();
+        let mut desks = self.desks.lock();
         let (desk, now) = (Self::desk(&mut desks, job), Instant::now());
         if desk.last_query + LONGEST_PAUSE < now {
             desk.last_query = now;
@@ -110,7 +107,7 @@ impl Board {
                 listing.extend(recall(&owner.0, &forgotten));
                 listing
             });
-            if let Some(desk) = BOARD.desks().get_mut(&owner) {
+            if let Some(desk) = BOARD.desks.lock().get_mut(&owner) {
                 for job in &jobs {
                     let Some(known) = desk.jobs.get_mut(job) else { continue };
                     known.is_new = false;
@@ -125,7 +122,7 @@ impl Board {
     }
 
     pub(crate) fn standing(&self, job: &SlurmJob, since: Timestamp) -> Standing {
-        let (mut desks, began) = (self.desks(), Instant::now());
+        let (mut desks, began) = (self.desks.lock(), Instant::now());
         loop {
             let desk = Self::desk(&mut desks, job);
             let new =
@@ -150,7 +147,7 @@ impl Board {
             if !must_wait || desk.is_unreachable {
                 return standing;
             }
-            desks = self.answered.wait_timeout(desks, PATIENCE).unwrap_or_else(PoisonError::into_inner).0;
+            self.answered.wait_for(&mut desks, PATIENCE);
         }
     }
 
@@ -158,7 +155,7 @@ impl Board {
         for owner in jobs.iter().map(owner).collect::<HashSet<_>>() {
             let its: Vec<_> = jobs.iter().filter(|job| self::owner(job) == owner).collect();
             let listing = withdraw(&owner, &its, signal)?;
-            if let Some(desk) = self.desks().get_mut(&owner) {
+            if let Some(desk) = self.desks.lock().get_mut(&owner) {
                 for job in its {
                     desk.jobs.entry(job.clone()).and_modify(|known| {
                         known.seen_in_queue = None;

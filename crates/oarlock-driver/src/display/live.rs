@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, PipeReader};
 use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use oarlock_store::{Chunk, ChunkReader};
 use oarlock_types::{ChunkHeader, ChunkKind, Source, Stream, Terminal, variables};
+use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
 use super::{Console, Labels, Screen};
@@ -77,7 +78,7 @@ impl Shown {
 
 /// A reader that has gone away, as after `| head`, is no reason to stop training.
 fn with(console: &Mutex<Console>, act: impl FnOnce(&mut Console) -> io::Result<()>) {
-    act(&mut console.lock().unwrap_or_else(PoisonError::into_inner)).ok();
+    act(&mut console.lock()).ok();
 }
 
 fn nowhere() -> io::Result<Console> {

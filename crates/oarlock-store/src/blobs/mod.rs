@@ -44,6 +44,7 @@ struct Known {
 
 pub struct Blobs {
     pub(crate) directory: Directory,
+    /// Users' processes fork, and parking_lot's locks share a table that a fork may inherit locked.
     known: Mutex<Known>,
 }
 

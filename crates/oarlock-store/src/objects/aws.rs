@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use oarlock_os::variable;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use object_store::{ClientConfigKey, CredentialProvider};
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 /// With any of these set, `object_store` knows where credentials come from.
@@ -151,7 +152,7 @@ struct FromCommand {
 
 impl FromCommand {
     fn current(&self) -> io::Result<Arc<AwsCredential>> {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last.lock();
         if let Some((credential, _)) =
             last.as_ref().filter(|(_, until)| *until > Timestamp::now() + RENEW_AHEAD)
         {
