@@ -21,7 +21,7 @@ pub(crate) struct Layer {
 }
 
 pub(crate) fn digest(hasher: Sha256) -> String {
-    hasher.finalize().iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+    format!("sha256:{}", hex::encode(hasher.finalize()))
 }
 
 struct Hashing<W>(W, Sha256);

@@ -10,6 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::rc::{Rc, Weak};
 
+use bstr::ByteSlice;
 use oarlock_os::{Child, Children};
 use oarlock_types::{NodeSpec, Program, variables};
 
@@ -136,10 +137,5 @@ fn named(program: &OsStr, error: io::Error) -> io::Error {
 }
 
 fn fill_in(arg: &OsStr, local_rank: u32) -> OsString {
-    let (mut filled, mut rest) = (Vec::new(), arg.as_bytes());
-    while let Some(at) = memchr::memmem::find(rest, LOCAL_RANK_MACRO) {
-        filled.extend([&rest[..at], local_rank.to_string().as_bytes()].concat());
-        rest = &rest[at + LOCAL_RANK_MACRO.len()..];
-    }
-    OsString::from_vec([&filled, rest].concat())
+    OsString::from_vec(arg.as_bytes().replace(LOCAL_RANK_MACRO, local_rank.to_string()))
 }
