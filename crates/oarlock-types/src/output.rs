@@ -55,7 +55,7 @@ pub struct ChunkHeader {
 
 impl ChunkHeader {
     pub const SIZE: usize = 22;
-    pub const MAX_LEN: u32 = 16 << 20;
+    const MAX_LEN: u32 = 16 << 20;
 
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend(self.micros.to_le_bytes());

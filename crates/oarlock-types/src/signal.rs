@@ -17,10 +17,10 @@ impl Signal {
     pub const HUP: Self = Self(1);
     pub const INT: Self = Self(2);
     pub const QUIT: Self = Self(3);
-    pub const ILL: Self = Self(4);
+    const ILL: Self = Self(4);
     pub const ABRT: Self = Self(6);
-    pub const BUS: Self = Self(7);
-    pub const FPE: Self = Self(8);
+    const BUS: Self = Self(7);
+    const FPE: Self = Self(8);
     pub const KILL: Self = Self(9);
     /// Warns of a preemption.
     pub const USR1: Self = Self(10);
@@ -28,9 +28,9 @@ impl Signal {
     /// Has a steward cancel its job.
     pub const USR2: Self = Self(12);
     pub const TERM: Self = Self(15);
-    pub const CHLD: Self = Self(17);
+    const CHLD: Self = Self(17);
     pub const CONT: Self = Self(18);
-    pub const STOP: Self = Self(19);
+    const STOP: Self = Self(19);
 
     /// The signals that stop a job unless the user names others.
     pub const STOPPING: [Self; 4] = [Self::TERM, Self::INT, Self::HUP, Self::QUIT];

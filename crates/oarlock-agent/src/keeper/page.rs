@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use jiff::Timestamp;
 use oarlock_types::{Restored, Training};
 
-/// `oarlock.torch._keepers.Word` has the same order. The agent writes the first two.
+/// `oarlock.torch._checkpoint.keepers.Word` has the same order. The agent writes the first two.
 #[derive(Clone, Copy)]
 pub(super) enum Word {
     WindUp,

@@ -1,4 +1,4 @@
-//! What a rank's `Checkpointer` asks of the keeper. Its other half is `oarlock.torch._keepers`.
+//! What a rank's `Checkpointer` asks of the keeper. Its other half is `oarlock.torch._checkpoint.keepers`.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};

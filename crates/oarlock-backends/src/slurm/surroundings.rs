@@ -24,7 +24,7 @@ pub struct Allocation {
     pub cpus_per_node: u32,
     pub cpus: u32,
     /// This process holds a step's CPUs, which its own steps must be allowed to share.
-    pub is_in_step: bool,
+    pub(super) is_in_step: bool,
     id: String,
 }
 
@@ -122,7 +122,7 @@ impl Step {
 pub struct OwnJob {
     pub place: SlurmJob,
     /// An array's element has this id too, and Slurm's messages use it.
-    pub raw_id: String,
+    pub(super) raw_id: String,
     pub array_index: Option<u32>,
     pub restarts: u32,
 }

@@ -17,7 +17,8 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 pub(crate) use self::errand::{Cargo, Errand, Escort, Handed, Seat};
 pub use self::launch::{Launch, launch};
-pub use self::posting::{Posted, Posting, meeting, serve};
+pub(crate) use self::posting::{Posted, Posting};
+pub use self::posting::{meeting, serve};
 pub(crate) use self::slurm::private;
 pub(crate) use self::sources::{SOURCES, keep_sources};
 pub use self::venue::Venue;

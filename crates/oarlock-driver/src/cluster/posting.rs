@@ -28,8 +28,8 @@ const LAST_CALL_FOR_PODS: Duration = Duration::from_secs(5);
 
 /// The first line.
 #[derive(Serialize, Deserialize)]
-pub struct Posting {
-    pub work: Posted,
+pub(crate) struct Posting {
+    pub(crate) work: Posted,
     pub(crate) version: String,
     pub(crate) terms: Terms,
     pub(crate) location: Location,
@@ -66,7 +66,7 @@ impl Receipt {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Posted {
+pub(crate) enum Posted {
     Task { spec: Box<JobSpec>, share_gpus: bool },
     Launch { args: Vec<OsString>, sources: Option<PathBuf> },
 }

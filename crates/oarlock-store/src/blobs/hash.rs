@@ -34,7 +34,7 @@ impl Hash {
     }
 
     /// Reads rather than maps the file, which keeps it out of this process's memory.
-    pub fn of_file(file: &File) -> io::Result<Blob> {
+    pub(crate) fn of_file(file: &File) -> io::Result<Blob> {
         hash(file.metadata()?.len(), &|range, hasher| {
             let mut buffer = vec![0; READ_SIZE.min(range.end - range.start) as usize];
             range.clone().step_by(READ_SIZE as usize).try_for_each(|at| {
