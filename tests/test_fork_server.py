@@ -297,6 +297,17 @@ def test_a_restart_that_imports_under_other_conditions_gets_the_right_library(pr
     assert [note["setting"] for note in project.notes("seen")] == ["0", "1", "2", "3", "4"]
 
 
+def test_a_restart_wakes_a_fork_server_that_was_stopped(project):
+    project.library("timm", FAKE_TIMM)
+    project.write("train.py", USE_IT + "probe.wait_for('go'); exit(probe.ATTEMPT < 2)")
+    run = project.start("oarlock", "launch", "--max-restarts=2", "train.py")
+    project.notes("seen", 1)
+    os.kill(project.notes("loaded")[0]["pid"], signal.SIGSTOP)
+    project.write("go", "")
+    run.finish()
+    assert [note["warm"] for note in project.notes("seen")] == [True] * 3
+
+
 def test_killing_the_fork_server_harms_neither_the_ranks_nor_the_restart(project):
     project.library("timm", FAKE_TIMM)
     project.write("train.py", USE_IT + "probe.wait_for('go'); exit(probe.ATTEMPT == 0)")

@@ -115,3 +115,19 @@ def test_tasks_have_stall_timeouts_and_stacks(project):
     assert "in waits" in project.oarlock("stacks", "last").out
     project.write("go", "")
     assert "is stuck: no progress for 1s" in run.finish().err
+
+
+def test_a_lone_agent_that_is_stopped_is_replaced(project):
+    project.write("job.py", "import probe\nprobe.note('up')\nprobe.ATTEMPT or probe.wait_for('never')")
+    run = project.start(
+        "oarlock", "launch", "--max-restarts=1", "--rdzv-conf=keep_alive_interval=0.3", "job.py"
+    )
+    project.notes("up", 1)
+    run.agents()[0].suspend()
+    run.finish()
+    lost, last = (each["failure"] for each in project.attempts())
+    assert (lost["kind"], lost["message"].endswith("its agent was stopped"), last) == (
+        "node_lost",
+        True,
+        None,
+    )

@@ -83,7 +83,7 @@ def test_log_goes_on_while_its_agent_is_stopped_and_loses_nothing(project):
         os.kill(os.getpid(), 9)
         """,
     )
-    launcher = project.start("oarlock", "launch", "train.py")
+    launcher = project.start("oarlock", "launch", "--rdzv-conf=keep_alive_interval=999", "train.py")
     project.notes("ready", 1)
     (agent,) = launcher.agents()
     agent.send_signal(signal.SIGSTOP)

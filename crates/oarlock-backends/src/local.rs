@@ -35,6 +35,10 @@ impl Agent {
         self.child.is_running()
     }
 
+    pub fn is_stopped(&self) -> bool {
+        oarlock_os::is_stopped(self.child.pid)
+    }
+
     /// For an agent that no longer listens.
     pub fn kill(&self) {
         self.child.kill();

@@ -7,12 +7,16 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{ChildStderr, ChildStdout};
 use std::rc::Rc;
+use std::time::Duration;
 
 use oarlock_os::{Child, Children, Receiver, Sender};
-use oarlock_types::Product;
+use oarlock_types::{Product, Signal};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
 use crate::rank::Env;
+
+const WAKE_AFTER: Duration = Duration::from_millis(250);
 
 /// One import to do ahead of time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,9 +125,24 @@ impl Interpreter {
         self.messages.next().await
     }
 
+    /// For one that is no rank yet.
+    pub(super) async fn reply(&mut self) -> Option<Message> {
+        loop {
+            match timeout(WAKE_AFTER, self.next()).await {
+                Ok(message) => return message,
+                Err(_) => self.wake(),
+            }
+        }
+    }
+
+    /// Nobody else would wake a fork server or a standby that was stopped, and a restart would wait for ever.
+    pub(super) fn wake(&self) {
+        self.child.signal_group(Signal::CONT);
+    }
+
     pub(super) async fn predict(&mut self, code: Option<&Path>) -> Option<Prediction> {
         self.send(&Request::Predict { code }, &[]).ok()?;
-        if let Message::Predicted(prediction) = self.next().await? { Some(prediction) } else { None }
+        if let Message::Predicted(prediction) = self.reply().await? { Some(prediction) } else { None }
     }
 
     /// What it wrote before it had a rank's streams. Explains a death in Python's own start-up.
@@ -153,7 +172,7 @@ impl Interpreter {
         let session = self.idle.clone();
         async move {
             let mut copy = copy?;
-            let Some(Message::Forked { pid }) = copy.next().await else {
+            let Some(Message::Forked { pid }) = copy.reply().await else {
                 return Err(io::Error::other("the fork server died"));
             };
             (copy.child, copy.idle) = (children.watch(pid), session);

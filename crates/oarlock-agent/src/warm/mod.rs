@@ -178,6 +178,7 @@ impl Pool {
         self.predict(&mut warm).await;
         if let Some(standby) = warm.standbys.remove(&local_rank).filter(|standby| standby.suits(&env)) {
             let Standby { mut loaded, inherited, .. } = standby;
+            loaded.interpreter.wake();
             let mode = if inherited.is_some() { StartMode::Forked } else { StartMode::Standby };
             loaded.steps.splice(..0, inherited.unwrap_or_default());
             return Ok((loaded, mode));

@@ -111,7 +111,7 @@ impl Loaded {
     ) -> Result<(), (usize, String)> {
         let has = self.steps.len();
         self.interpreter.send(&Request::Preload { steps: &steps[has..], env, withheld, to_fork }, &[]).ok();
-        match self.interpreter.next().await {
+        match self.interpreter.reply().await {
             Some(Message::Preloaded {}) => {
                 self.steps = steps.to_vec();
                 Ok(())

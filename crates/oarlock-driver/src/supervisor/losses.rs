@@ -1,11 +1,17 @@
 //! What follows an agent's death: it is replaced, all nodes start again, or the job is given up.
 
+use std::time::Duration;
+
 use oarlock_types::{Control, Failure, FailureKind, Outcome, Predecessor};
+use tokio::time::Instant;
 
 use super::Supervision;
 
 /// Agents may die between attempts too, which costs no retry.
 const SPARE_AGENTS: u32 = 3;
+/// Counted in looks, so that a pause of the whole job is not held against its agent.
+const LOOKS: u32 = 10;
+const LEAST_SILENCE: Duration = Duration::from_secs(1);
 
 impl Supervision<'_> {
     /// The node's agent is gone, which is news if the job has not ended.
@@ -41,6 +47,25 @@ impl Supervision<'_> {
         }
         if self.is_regrouping {
             self.tell(.., &Control::Kill);
+        }
+    }
+
+    /// Agents on one machine find each other's silence, and launchers go on without a silent node. But a job of one
+    /// node would wait for its stopped agent for ever, and so would a stint, which ends only with all its nodes.
+    pub(super) fn plan_look(&mut self) {
+        let policy = &self.plan.first.job.policy;
+        let is_waited_for =
+            self.plan.first.nodes_here == 1 && (policy.stint.is_some() || self.plan.is_all_here());
+        self.look_at = is_waited_for.then(|| Instant::now() + policy.silence.max(LEAST_SILENCE) / LOOKS);
+    }
+
+    pub(super) fn look(&mut self) {
+        self.plan_look();
+        let stopped = self.working.get(&0).map(|worker| &worker.agent).filter(|agent| agent.is_stopped());
+        self.times_stopped = if stopped.is_some() { self.times_stopped + 1 } else { 0 };
+        if let Some(agent) = stopped.filter(|_| self.times_stopped > LOOKS) {
+            agent.kill();
+            self.lose_coordinator("was stopped");
         }
     }
 

@@ -71,6 +71,9 @@ pub(crate) struct Supervision<'a> {
     is_decided: bool,
     cancelled: Option<Signal>,
     kill_agents_at: Option<Instant>,
+    /// When to look whether a lone agent is stopped, and how often in a row it was.
+    look_at: Option<Instant>,
+    times_stopped: u32,
     end: Option<Result<Outcome, Error>>,
     finished: Finished,
 }
@@ -94,6 +97,8 @@ impl<'a> Supervision<'a> {
             is_decided: false,
             cancelled: None,
             kill_agents_at: None,
+            look_at: None,
+            times_stopped: 0,
             end: None,
             finished: Finished {
                 outcome,
@@ -113,6 +118,7 @@ impl<'a> Supervision<'a> {
         joined: &dyn Fn(&RunId),
     ) -> Result<Finished, Error> {
         self.start(0);
+        self.plan_look();
         while !self.working.is_empty() || self.regroup() {
             let news = self
                 .working
@@ -130,6 +136,7 @@ impl<'a> Supervision<'a> {
                     }
                 },
                 Some(interrupt) = interrupts.recv() => self.interrupted(interrupt),
+                () = sleep_until(self.look_at) => self.look(),
                 () = sleep_until(self.kill_agents_at) => {
                     self.kill_agents_at = None;
                     self.working.values().for_each(|worker| worker.agent.kill());
