@@ -152,7 +152,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("c.json", b"[" * 100_000 + b"]" * 100_000, "c.json:1: values can be nested 48 deep"),
         ("c.toml", b"steps = 1\nuse_amp = True\n", "c.toml:2: "),
         ("c.ini", b"", "c.ini must end in .yaml, .yml, .toml or .json"),
-        ("c.yaml", b" " * (17 << 20), "c.yaml is larger than 16 MiB"),
+        ("c.yaml", b" " * (2 << 20), "c.yaml is larger than 1 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

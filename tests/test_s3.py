@@ -38,7 +38,7 @@ def test_profiles_give_the_endpoint_and_the_credentials(project, kind):
             "Expiration": "2999-01-01T00:00:00+00:00",
         }
     )
-    project.write("../my bin/aws", f"#!/bin/sh\necho '{printed}'").chmod(0o755)
+    project.write("../my bin/aws", f"#!/bin/sh\nseq 99999 >&2\necho '{printed}'").chmod(0o755)
     project.env["PATH"] = f"{project.base}/my bin:{project.env['PATH']}"
     source = {
         "process": f'credential_process = "{project.base}/my bin/aws" x',

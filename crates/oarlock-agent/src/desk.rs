@@ -34,7 +34,8 @@ pub(crate) async fn serve(node: Rc<Node>, stream: UnixStream) {
     if !stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) {
         return;
     }
-    let (replies, mut requests) = oarlock_os::link::<(), Caller>(stream);
+    let (replies, requests) = oarlock_os::link::<(), Caller>(stream);
+    let mut requests = requests.bounded();
     match requests.next().await {
         Some(caller) if caller.is_watcher => node.watch.listen(caller, replies.cast(), requests.cast()).await,
         Some(caller) => node.keeper.serve(caller, replies.cast(), requests.cast()).await,

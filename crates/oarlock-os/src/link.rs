@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
-/// From another machine. Links within this one have no limit, since a job may take thousands of results.
+/// From another machine, or to a desk. Other links have no limit, since a job may take thousands of results.
 const LONGEST_MESSAGE: usize = 32 << 20;
 
 pub struct Receiver<T> {
@@ -30,7 +30,7 @@ impl<T: DeserializeOwned> Receiver<T> {
         Self { lines: FramedRead::new(Box::new(reader), LinesCodec::new()), message: PhantomData }
     }
 
-    /// For a link over the network, before its first message.
+    /// For a link over the network or one of small messages, before its first message.
     pub fn bounded(mut self) -> Self {
         *self.lines.decoder_mut() = LinesCodec::new_with_max_length(LONGEST_MESSAGE);
         self

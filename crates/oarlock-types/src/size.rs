@@ -1,6 +1,6 @@
 //! Amounts of memory and CPU, as Kubernetes writes them.
 
-const UNITS: [(&str, f64); 17] = [
+const UNITS: [(&str, f64); 19] = [
     ("", 1.0),
     ("m", 1e-3),
     ("k", 1e3),
@@ -16,8 +16,10 @@ const UNITS: [(&str, f64); 17] = [
     ("Mi", 1_048_576.0),
     ("Gi", 1_073_741_824.0),
     ("Ti", 1_099_511_627_776.0),
+    ("KiB", 1024.0),
     ("MiB", 1_048_576.0),
     ("GiB", 1_073_741_824.0),
+    ("TiB", 1_099_511_627_776.0),
 ];
 
 /// `2`, `500m` or `8Gi`.

@@ -34,8 +34,11 @@ impl Rendezvous {
             .to_lowercase()
             .lines()
             .find_map(|line| line.strip_prefix("content-length:")?.trim().parse::<u64>().ok());
-        let mut body = vec![0; length.unwrap_or(0).min(LARGEST_REQUEST) as usize];
-        reader.read_exact(&mut body).await?;
+        // It grows as bytes arrive, so a length that is only claimed takes no memory.
+        let (length, mut body) = (length.unwrap_or(0), Vec::new());
+        if (&mut reader).take(length).read_to_end(&mut body).await? as u64 != length {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
         let mut words = head.split(' ');
         let found = match words.next().zip(words.next()) {
             Some(("PUT", key)) => {

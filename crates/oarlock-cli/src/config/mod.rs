@@ -9,7 +9,8 @@ use std::path::Path;
 
 use serde::Serialize;
 
-const LARGEST_FILE: u64 = 16 << 20;
+/// Two bytes can be a value, which takes hundreds on its way to Python.
+const LARGEST_FILE: u64 = 1 << 20;
 const DEEPEST: usize = 48;
 
 #[derive(Clone, Serialize)]

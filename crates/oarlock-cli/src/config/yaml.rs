@@ -32,6 +32,15 @@ pub(super) fn parse(text: &str) -> Result<Node, Problem> {
     }
 }
 
+/// An anchor keeps a copy of its node, and each alias makes another.
+fn count_copy(copied: &mut usize, size: usize, line: usize) -> Result<(), Problem> {
+    *copied += size;
+    match *copied > MOST_ALIASED {
+        true => Err((line, format!("anchors and aliases stand for more than {} MiB", MOST_ALIASED >> 20))),
+        false => Ok(()),
+    }
+}
+
 /// Roughly the memory that a node takes, and how deep it goes.
 fn measure(node: &Node) -> (usize, usize) {
     let below: Vec<_> = match &node.content {
@@ -82,11 +91,8 @@ impl<'a> Reader<'a> {
                 let (node, size, below) =
                     self.anchors.get(&anchor).ok_or((line, "this alias refers to itself".into()))?;
                 check_depth(depth + below, line)?;
-                self.aliased += size;
-                return match self.aliased > MOST_ALIASED {
-                    true => Err((line, format!("aliases stand for more than {} MiB", MOST_ALIASED >> 20))),
-                    false => Ok(node.clone()),
-                };
+                count_copy(&mut self.aliased, *size, line)?;
+                return Ok(node.clone());
             }
             Event::Scalar(text, style, anchor, tag) => {
                 check(tag.as_deref())?;
@@ -104,6 +110,7 @@ impl<'a> Reader<'a> {
         let node = Node { line, content };
         if anchor > 0 {
             let (size, depth) = measure(&node);
+            count_copy(&mut self.aliased, size, line)?;
             self.anchors.insert(anchor, (node.clone(), size, depth));
         }
         Ok(node)

@@ -131,7 +131,7 @@ fn ranks_per_node(procs: Procs) -> Result<u32, Error> {
 fn output(args: &Args) -> Result<OutputSpec, Error> {
     let log_dir =
         args.log_dir.as_ref().filter(|dir| !["", "/dev/null"].iter().any(|none| *dir == Path::new(none)));
-    if let Some(Err(error)) = log_dir.map(fs_err::create_dir_all) {
+    if let Some(Err(error)) = log_dir.filter(|_| !args.dry_run).map(fs_err::create_dir_all) {
         return refuse(format!("--log-dir: {error}"));
     }
     let template = args.log_line_prefix_template.clone().filter(|template| !template.is_empty());

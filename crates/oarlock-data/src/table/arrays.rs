@@ -6,6 +6,9 @@ use std::path::Path;
 use super::decoded::{self, Writer};
 use super::{Column, Kind, map, refuse};
 
+/// As in NumPy.
+const MOST_AXES: usize = 64;
+
 struct Header {
     kind: Kind,
     rows: usize,
@@ -46,10 +49,13 @@ fn header(from: &mut dyn Read) -> Result<Header, String> {
             };
             let dimensions = between("'shape':(", ')')
                 .split(',')
-                .filter_map(|each| each.trim_end_matches('L').parse().ok());
+                .filter(|each| !each.is_empty())
+                .map(|each| each.trim_end_matches('L').parse::<usize>())
+                .collect::<Result<Vec<_>, _>>()
+                .map_err(|_| "the shape in its header is damaged".to_owned())?;
             (
                 between("'descr':'", '\'').to_owned(),
-                dimensions.collect(),
+                dimensions,
                 text.contains("'fortran_order':True"),
                 8 + width + len,
             )
@@ -77,13 +83,19 @@ fn header(from: &mut dyn Read) -> Result<Header, String> {
         _ => return Err("its elements are not plain numbers; save it as Parquet".into()),
     };
     let (rows, shape) = dimensions.split_first().ok_or("it is one number, and has no rows")?;
+    // With rows of no bytes, the file's size would bound neither their number nor their shape.
+    if shape.contains(&0) {
+        return Err(format!("its rows have the shape {shape:?}, and so hold nothing"));
+    } else if dimensions.len() > MOST_AXES {
+        return Err(format!("it has {} axes, and an array can have {MOST_AXES}", dimensions.len()));
+    }
     let swapped = descr.starts_with('>').then_some(element);
     Ok(Header {
         kind: Kind { dtype, shape: shape.into() },
         rows: *rows,
         size,
         swapped,
-        is_fortran: is_fortran && !shape.is_empty(),
+        is_fortran: is_fortran && !shape.is_empty() && *rows > 0,
     })
 }
 

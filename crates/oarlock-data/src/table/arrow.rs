@@ -4,7 +4,8 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatchReader;
-use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_ipc::reader::{FileReader, StreamReader, read_footer_length};
+use arrow_ipc::{Block, Footer, root_as_footer};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
@@ -26,6 +27,22 @@ fn form(file: &Path) -> io::Result<Option<&'static [u8]>> {
 
 pub(super) fn is_one(file: &Path) -> io::Result<bool> {
     Ok(form(file)?.is_some())
+}
+
+fn footer(file: &[u8]) -> Option<Footer<'_>> {
+    let (rest, end) = file.split_last_chunk::<10>()?;
+    let start = rest.len().checked_sub(read_footer_length(*end).ok()?)?;
+    root_as_footer(&rest[start..]).ok()
+}
+
+/// Arrow's reader allocates the lengths that a footer gives, and panics at one that is negative or tiny.
+fn has_sound_footer(file: &[u8]) -> bool {
+    let size = file.len() as i64;
+    let fits = |block: &Block| {
+        (8..size).contains(&i64::from(block.metaDataLength())) && (0..size).contains(&block.bodyLength())
+    };
+    let Some(found) = footer(file) else { return false };
+    found.dictionaries().into_iter().chain(found.recordBatches()).flatten().all(fits)
 }
 
 /// Of Parquet, only the `wanted` columns are read.
@@ -58,6 +75,7 @@ fn reader(file: &Path, wanted: Option<&[String]>) -> io::Result<Box<dyn RecordBa
     let boxed = |reader| Box::new(reader) as Box<dyn RecordBatchReader>;
     let reader = match form(file)? {
         Some(PARQUET) => parquet(opened).map_err(|error| error.to_string()),
+        Some(ARROW_FILE) if !has_sound_footer(&map(file)?) => Err("its footer does not fit it".into()),
         Some(ARROW_FILE) => {
             FileReader::try_new_buffered(opened, None).map(boxed).map_err(|error| error.to_string())
         }

@@ -80,8 +80,8 @@ fn tensor_shape(field: &Field) -> Result<Option<Vec<usize>>, Problem> {
     if field.extension_type_name() != Some("arrow.fixed_shape_tensor") {
         return Ok(None);
     }
-    let about: serde_json::Value =
-        serde_json::from_str(field.extension_type_metadata().unwrap_or_default()).map_err(io::Error::from)?;
+    let about: serde_json::Value = serde_json::from_str(field.extension_type_metadata().unwrap_or_default())
+        .map_err(|error| Problem::At(0, format!("the tensors' description is damaged: {error}")))?;
     let numbers = |key: &str| serde_json::from_value::<Vec<usize>>(about[key].clone()).ok();
     match numbers("permutation") {
         Some(axes) if !axes.is_sorted() => {

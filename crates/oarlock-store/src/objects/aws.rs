@@ -167,8 +167,9 @@ impl FromCommand {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| failed(&error.to_string()))?;
+        let errors = child.stderr.take().map(|pipe| std::thread::spawn(|| io::read_to_string(pipe)));
         let printed = child.stdout.take().map(serde_json::from_reader::<_, Printed>).and_then(Result::ok);
-        let complaint = child.stderr.take().map(io::read_to_string).transpose()?.unwrap_or_default();
+        let complaint = errors.and_then(|reading| reading.join().ok()?.ok()).unwrap_or_default();
         // Drivers and agents reap all their children, so the status may be gone.
         child.wait().ok();
         let printed = printed.ok_or_else(|| failed(&complaint))?;
