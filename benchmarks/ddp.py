@@ -19,7 +19,8 @@ def main(progress_file: str, steps: int) -> None:
         torch.cuda.set_device(device)
     # NCCL needs a GPU for each rank.
     has_own_gpu = device.type == "cuda" and torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("nccl" if has_own_gpu else "gloo")
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if has_own_gpu else "gloo")
 
     model = DistributedDataParallel(torchvision.ops.MLP(784, [256, 256, 10]).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

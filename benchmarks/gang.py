@@ -80,6 +80,15 @@ def _command(launcher: str, ranks: int, restarts: int) -> tuple[list[str], dict[
     flags = ["--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
     if launcher == "oarlock":
         return [str(BIN / "oarlock"), "launch", *flags], {}
+    if launcher == "ray":
+        # It gets a network of its own, since it would look for a cloud's services.
+        apart = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        ray = [BIN.parent / "peers/ray/bin/python", SCRIPT.with_name("with_ray.py"), ranks, restarts]
+        return [*apart, *map(str, ray)], {
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.05",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
     if launcher == "torchrun" and restarts:
         # Its best settings: it notices a death sooner, and its shared store often fails a restart.
         return [str(BIN / "torchrun"), *flags, "--monitor-interval=0.01"], {

@@ -41,7 +41,7 @@ def kill_in_turn(gang: Gang) -> list[float]:
     for kill in range(KILLS):
         time.sleep(TRAINING)
         killed = time.monotonic()
-        os.kill(ranks[kill].pid, signal.SIGKILL)
+        os.kill(ranks[kill % len(ranks)].pid, signal.SIGKILL)
         ranks = gang.reach_after(killed)
         times.append(max(step.time for step in ranks) - killed)
     return times
@@ -76,6 +76,29 @@ def start(trials: int) -> Iterator[Row]:
         f"{over:+.0%} (+15%)",
         over <= 0.15,
     )
+
+
+def ray_train(trials: int) -> Iterator[Row]:
+    starts: dict[str, list[float]] = {"oarlock": [], "ray": []}
+
+    def measure(launcher: str) -> list[float]:
+        with launched(launcher, 2, steps=10**9, restarts=KILLS) as gang:
+            starts[launcher].append(max(step.time for step in gang.reach_after(0)) - gang.started)
+            return kill_in_turn(gang)
+
+    recoveries = medians(trials, measure, *starts)
+    for name, (ours, theirs) in (
+        ("Command to first finished step", map(statistics.median, starts.values())),
+        ("SIGKILL to the next finished step", recoveries),
+    ):
+        ratio = theirs / ours
+        yield (
+            f"{name}, 2 ranks",
+            f"{ours:.3f} s",
+            f"Ray Train {theirs:.2f} s",
+            f"{ratio:.0f}x faster (2x)",
+            ratio >= 2,
+        )
 
 
 def memory(trials: int) -> Iterator[Row]:

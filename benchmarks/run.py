@@ -7,7 +7,8 @@ from importlib.metadata import version
 
 from checkpoints import coordinator, kills, saving
 from frameworks import frameworks
-from launching import imports, memory, recovery, start, step_time
+from growth import growth
+from launching import imports, memory, ray_train, recovery, start, step_time
 from pods import kubernetes
 from slurm import slurm
 from training import epoch, loading, prepared, table_memory
@@ -21,6 +22,7 @@ def main() -> None:
         for each in (
             recovery,
             start,
+            ray_train,
             memory,
             step_time,
             imports,
@@ -38,6 +40,7 @@ def main() -> None:
             frameworks,
             logging,
             web_page,
+            growth,
             slurm,
             kubernetes,
         )

@@ -192,12 +192,17 @@ def hand_over(trials: int) -> Iterator[Row]:
     )
 
 
+def copy_run(store: Path, count: int) -> None:
+    """Until the store has so many."""
+    [run] = (store / "runs").iterdir()
+    for number in range(1, count):
+        shutil.copytree(run, run.with_name(f"{run.name[:-12]}{number:012x}"), copy_function=os.link)
+
+
 def listing(trials: int) -> Iterator[Row]:
     with home() as directory:
         timed("python", "chain", 2, 36, directory)
-        [run] = (directory / "store/runs").iterdir()
-        for number in range(1, 10_000):
-            shutil.copytree(run, run.with_name(f"{run.name[:-12]}{number:012x}"), copy_function=os.link)
+        copy_run(directory / "store", 10_000)
 
         def measure(flags: str) -> list[float]:
             began = time.monotonic()
