@@ -1,6 +1,8 @@
 # Each target sets up all that it needs. Only Rust and Python 3.11+ must be there.
 PYTHON ?= python3
 VENV ?= .venv
+# Cargo's. `quick` builds sooner and runs slower. Rust's checks share the wheel's build of the libraries.
+PROFILE ?= release
 BIN := $(abspath $(VENV))/bin
 # Without compiled bytecode, importing PyTorch takes twice as long.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
@@ -8,13 +10,11 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates python -type
 # The name of a test bed, and the command to run in a new one.
 in_bed = bed=$$(mktemp -d); trap 'tests/beds/$(1) down $$bed' EXIT; tests/beds/$(1) up $$bed && \
 	tests/beds/$(1) exec $$bed $(2)
-ON_ONE_MACHINE := not s3 and not slurm and not kubernetes
-# Rust's checks share the wheel's build of the libraries. These crates' tests gain nothing from optimising them.
-UNOPTIMISED := $(patsubst %,--config profile.release.package.oarlock-%.opt-level=0,agent backends cli driver image python store)
+ON_ONE_MACHINE := not s3 and not slurm and not kubernetes and not cuda and not chaos
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-all test-rust test-s3 test-slurm quick-slurm test-kubernetes beds quick lint format bench bench-slurm \
-	bench-kubernetes install
+.PHONY: demo test test-all test-rust test-s3 test-slurm quick-slurm test-kubernetes test-cuda chaos beds quick lint format \
+	bench bench-slurm bench-kubernetes install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/survive.py
@@ -25,11 +25,11 @@ test test-all: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed test-rus
 	$(BIN)/pytest -n 3 -m '$(ON_ONE_MACHINE)' $(PYTEST_ARGS)
 
 test-rust: $(VENV)/.tools
-	cargo test --release --workspace --tests --locked --quiet $(UNOPTIMISED)
+	cargo test --profile $(PROFILE) --workspace --tests --locked --quiet
 
 # The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
 test-s3: $(VENV)/.dev install
-	$(call in_bed,s3,$(BIN)/pytest -n 2 --s3 -m 'stores or s3' $(PYTEST_ARGS))
+	$(call in_bed,s3,$(BIN)/pytest -n 2 --s3 -m '(stores or s3) and not chaos' $(PYTEST_ARGS))
 
 # A test may take a whole cluster down, so each file has its own. Needs root and Debian.
 test-slurm: $(VENV)/.horovod $(VENV)/.deepspeed
@@ -44,7 +44,29 @@ test-slurm quick-slurm: $(VENV)/.dev install
 
 # Needs root, Debian, micromamba and cgroup v1.
 test-kubernetes: $(VENV)/.dev install $(VENV)/.models $(VENV)/peers/kfp
-	$(call in_bed,cloud,$(BIN)/pytest -n 3 --kubernetes --basetemp=$$bed/tmp -m kubernetes $(PYTEST_ARGS))
+	$(call in_bed,cloud,$(BIN)/pytest -n 3 --kubernetes --basetemp=$$bed/tmp -m 'kubernetes and not chaos' $(PYTEST_ARGS))
+
+# Each seed is a round of so many faults in each of four settings. It needs what the tests on clusters need.
+SEEDS ?= 1 2 3 4 5
+FAULTS ?= 25
+CHAOS = $(BIN)/pytest --basetemp=$$bed/tmp --faults $(FAULTS) $(PYTEST_ARGS) --seeds $(SEEDS) -- tests/test_chaos.py::test_on_$*
+chaos: $(VENV)/.dev install
+	$(call in_bed,s3,true)
+	$(MAKE) --jobs=2 --output-sync --keep-going one_machine.chaos one_machine_with_s3.chaos slurm.chaos
+	$(MAKE) kubernetes.chaos
+
+one_machine.chaos: %.chaos:
+	$(call in_bed,s3,$(CHAOS))
+one_machine_with_s3.chaos: %.chaos:
+	$(call in_bed,s3,env PYTEST_ADDOPTS=--s3 $(CHAOS))
+slurm.chaos: %.chaos:
+	$(call in_bed,slurm,env PYTEST_ADDOPTS=--slurm $(CHAOS))
+kubernetes.chaos: %.chaos:
+	$(call in_bed,cloud,env PYTEST_ADDOPTS=--kubernetes $(CHAOS))
+
+# Needs an NVIDIA GPU, which CI lacks.
+test-cuda: $(VENV)/.dev install
+	$(BIN)/pytest -n 3 -m cuda $(PYTEST_ARGS)
 
 # Installs their servers, which two that start at once cannot both do.
 beds:
@@ -57,7 +79,7 @@ quick: $(VENV)/.dev install
 
 lint: $(VENV)/.dev
 	cargo fmt --all --check
-	cargo clippy --release --workspace --all-targets --locked -- -D warnings
+	cargo clippy --profile $(PROFILE) --workspace --all-targets --locked -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -67,7 +89,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: $(VENV)/.dev install $(VENV)/.horovod $(addprefix $(VENV)/peers/,flytekit flyte metaflow)
+bench: $(VENV)/.dev install $(VENV)/.horovod $(addprefix $(VENV)/peers/,flytekit flyte metaflow ray)
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 bench-slurm: $(VENV)/.dev install
@@ -77,7 +99,7 @@ bench-kubernetes: $(VENV)/.dev install
 	$(BIN)/python -m pip download --quiet --dest $(VENV)/wheels cloudpickle
 	$(call in_bed,cloud,$(BIN)/python benchmarks/run.py --only kubernetes $(BENCH_ARGS))
 
-install: $(VENV)/.wheel
+install: $(VENV)/.wheel-$(PROFILE)
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
@@ -104,12 +126,13 @@ $(VENV)/.models: $(VENV)/.dev
 	touch $@
 
 # Each in an environment of its own, so that none is slowed or held back by what the others install.
+$(VENV)/peers/ray: ALSO = 'ray[train]' torchvision --group demo
 $(VENV)/peers/%: | $(VENV)/.tools
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python $* || { rm -r $@; false; }
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python $* $(ALSO) || { rm -r $@; false; }
 
-$(VENV)/.wheel: $(VENV)/.tools $(SOURCES)
-	rm -rf dist
-	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out dist
+$(VENV)/.wheel-$(PROFILE): $(VENV)/.tools $(SOURCES)
+	rm -rf dist $(VENV)/.wheel-*
+	$(BIN)/maturin build --profile $(PROFILE) --locked --interpreter $(BIN)/python --out dist
 	$(INSTALL) --reinstall-package oarlock dist/oarlock-*.whl
 	touch $@

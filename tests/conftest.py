@@ -26,6 +26,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_addoption(parser):
     parser.addoption("--all-variants", action="store_true", help="also those that `usually` leaves out")
+    parser.addoption("--faults", type=int, default=6, help="in each round of the fault campaign")
+    parser.addoption("--seeds", type=int, nargs="+", help="one for each round of it")
     parser.addoption("--s3", action="store_true", help="keep the store on the S3 server of tests/beds/s3")
     parser.addoption("--slurm", action="store_true", help="this runs in the cluster of tests/beds/slurm")
     parser.addoption("--kubernetes", action="store_true", help="this runs in the cluster of tests/beds/cloud")

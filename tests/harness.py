@@ -185,6 +185,11 @@ class Project:
             until(lambda: len(read()) >= count, f"{count} notes of {event}")
         return read()
 
+    def say(self, event):
+        """For `probe.wait_for_notes`, where a file would not be seen."""
+        with open(self.env["NOTES"], "a") as notes:
+            notes.write(json.dumps({"event": event, "rank": 0, "attempt": 0}) + "\n")
+
     def forget_notes(self):
         (self.base / "notes").write_text("")
 

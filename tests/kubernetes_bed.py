@@ -122,11 +122,6 @@ class Namespace:
         """As when the kernel kills a whole container."""
         self.processes(host, lambda each: "pod" in each.cmdline())[0].kill()
 
-    def say(self, event):
-        """For `probe.wait_for_notes`."""
-        with open(self.project.env["NOTES"], "a") as notes:
-            print(json.dumps({"event": event, "rank": 0, "attempt": 0}), file=notes)
-
     def drain(self):
         def left():
             return self.kubectl("get", "jobs,pods,services", "-o", "name").split()

@@ -208,7 +208,7 @@ def test_a_detached_workflow_outlives_its_laptop_and_its_own_pod(project, cluste
     following = project.start("oarlock", "logs", "-f", run, env=elsewhere)
     until(lambda: "hello from 1" in following.out, "the log")
     assert [each["status"] for each in project.runs()] == ["running"]
-    cluster.say("go")
+    project.say("go")
     assert project.oarlock("wait", run, env=elsewhere).out.strip() == '"done!"'
     assert following.finish().out.count("the workflow runs on main-") == 2
     assert (len(project.notes("up")), project.ran()) == (2, ["echo", "echo"])

@@ -50,7 +50,7 @@ def test_a_rank_or_an_agent_restarts_inside_its_pod(project, cluster):
     cluster.processes(hosts[1], lambda each: each.name() == "oarlock-agent")[0].kill()
     project.notes("up", 2, number=2)
     assert [cluster.pod(host) for host in hosts] == pods
-    cluster.say("go")
+    project.say("go")
     assert run.finish().out == "2\n"
     assert [(each["kind"], each["rank"]) for each in failures(project)] == [
         ("signal", 1),
@@ -65,7 +65,7 @@ def test_evicted_and_deleted_pods_are_replaced_and_use_no_retry(project, cluster
     project.notes("up", 2, number=1)
     cluster.kubectl("delete", "pod", cluster.pod(hosts[0]), "--wait=false")
     project.notes("up", 2, number=2)
-    cluster.say("go")
+    project.say("go")
     assert run.finish().out == "2\n"
     evicted, deleted = failures(project)
     assert (evicted["kind"], deleted["kind"]) == ("preempted", "preempted")
@@ -90,7 +90,7 @@ def test_an_elastic_gang_goes_on_smaller_and_grows_again(project, cluster):
     cluster.kill(hosts[1])
     project.notes("up", 1, number=1, size=1)
     project.notes("up", 2, number=2, size=2)
-    cluster.say("go")
+    project.say("go")
     run.finish()
 
 
@@ -159,7 +159,7 @@ def test_a_job_that_its_queue_suspends_goes_on_when_it_is_admitted_again(project
         cluster.kubectl("patch", "job", hosts[0][:-2], "-p", json.dumps({"spec": {"suspend": is_suspended}}))
         until(lambda: "its queue has not admitted it" in run.err, "the reason")
     project.notes("up", 2, number=1)
-    cluster.say("go")
+    project.say("go")
     run.finish()
     assert [each["kind"] for each in failures(project)] == ["preempted"]
 

@@ -85,5 +85,5 @@ if victim == place.rank:
 weights = unwrap(model).state_dict()
 if place.is_main:
     torch.save(weights, "weights.pt")
-digest = hashlib.sha256(b"".join(each.numpy().tobytes() for each in weights.values())).hexdigest()
+digest = hashlib.sha256(b"".join(each.cpu().numpy().tobytes() for each in weights.values())).hexdigest()
 probe.note("end", weights=digest, history=history)
