@@ -45,7 +45,7 @@ def _resource(target: Runnable[..., object], inputs: Inputs, operator: str) -> s
 
 
 def _text(options: dict[str, Any]) -> str:
-    file, target, words = loading.named(options["words"], "compile")
+    file, _, target, words = loading.named(options["words"], "compile")
     inputs = flags.inputs(target, words, None, [])
     if options["to"] in _GRAPHS:
         (trace := Trace()).run(target, *inputs.arguments())

@@ -55,7 +55,7 @@ def suggestion(word: str, choices: list[str], spell: str = "{}") -> str:
     )
 
 
-def pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[..., object]:
+def _pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[..., object]:
     """Without a name, the file's only workflow, or else its only task."""
     found = {key: each for key, each in vars(module).items() if isinstance(each, Runnable)}
     likely: list[Runnable[..., object]] = [
@@ -75,12 +75,14 @@ def pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[...,
     raise WrongCall(f"{file} has no workflow or task {name}; {suggestion(name, list(found))}")
 
 
-def named(words: list[str], verb: str) -> tuple[str, Runnable[..., object], list[str]]:
-    """The file, the workflow or task in it, and the words that are left."""
+def named(words: list[str], verb: str) -> tuple[str, str, Runnable[..., object], list[str]]:
+    """The file, the name as it was typed, the workflow or task that has it, and the words that are left."""
     if not words:
         raise WrongCall(f"name the file, and what in it to {verb}")
     file, *words = words
-    return file, pick(script(file), file, words.pop(0) if words and words[0][:1] != "-" else None), words
+    name = words.pop(0) if words and not words[0].startswith("-") else None
+    target = _pick(script(file), file, name)
+    return file, name or target._name, target, words
 
 
 def origin(found: dict[str, Any]) -> Runnable[..., object]:

@@ -146,7 +146,7 @@ def _write(rows: list[Row], name: str, stem: str) -> None:
 
 
 def main(options: dict[str, Any], out: TextIO) -> int:
-    _, target, words = loading.named(options["words"], "scale")
+    _, _, target, words = loading.named(options["words"], "scale")
     if not isinstance(target, Task) or not (gang := target._options.gang):
         raise WrongCall(f"{target._name} has no gang; name a task that has one, such as gang=ol.Torch()")
     name, cases = target._name, _cases(options["vary"])

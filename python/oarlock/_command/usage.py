@@ -1,15 +1,14 @@
-"""What `oarlock run` prints for `--help` and for `--dry-run`."""
+"""What `oarlock run FILE NAME --help` prints."""
 
 import enum
 import inspect
-import json
 import re
-import sys
 import textwrap
 import typing
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
+from oarlock._command.flags import parameters
 from oarlock._task import Runnable
 from oarlock._values import hints
 from oarlock._values.hints import MISSING, Field
@@ -64,16 +63,14 @@ def _rows(
         yield usage, f"{_described(doc, name)} {note}".strip()
 
 
-def help_text(target: Runnable[..., object], file: str, name: str) -> str:
-    from oarlock._command.flags import parameters
-
+def text(target: Runnable[..., object], file: str, name: str) -> str:
     doc = inspect.getdoc(target.fn) or ""
     rows = list(_rows(parameters(target), doc, "", MISSING))
     width = min(max((len(flag) for flag, _ in rows), default=0), _WIDEST_FLAG) + 4
     lines = [
-        textwrap.fill(text, 110, initial_indent=f"  {flag}  ".ljust(width), subsequent_indent=" " * width)
+        textwrap.fill(about, 110, initial_indent=f"  {flag}  ".ljust(width), subsequent_indent=" " * width)
         or f"  {flag}"
-        for flag, text in rows
+        for flag, about in rows
     ]
     blocks = [
         _SECTION.split(doc)[0].strip(),
@@ -82,28 +79,3 @@ def help_text(target: Runnable[..., object], file: str, name: str) -> str:
         "`oarlock run --help` lists the options.",
     ]
     return "\n\n".join(filter(None, blocks))
-
-
-def _plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool) -> str:
-    """`is_whole` is false where the workflow stopped for a result that is not stored."""
-    if as_json:
-        return json.dumps(
-            {"run": None, "status": "pending", "result": None, "jobs": jobs, "complete": is_whole}, indent=2
-        )
-    lines = []
-    for job in jobs:
-        verb = {True: "is cached", False: f"would run on {job['size']}", None: "may have to run"}[
-            job["cached"]
-        ]
-        lines += [f"{job['task']} {verb}", *(f"  {reason}" for reason in job["miss"])]
-    ending = "" if is_whole else "Any further calls depend on these results."
-    return "\n".join(filter(None, [*lines, ending])) or "No task would run."
-
-
-def print_plan(jobs: list[dict[str, Any]], is_whole: bool, as_json: bool, out: TextIO) -> None:
-    """Where there are batch scripts or manifests, standard output holds the first alone, so that it can be saved."""
-    scripts = [job["script"] for job in jobs if job.get("script") and not as_json]
-    print(_plan(jobs, is_whole, as_json), file=sys.stderr if scripts else out)
-    if len(scripts) > 1:
-        print(f"This is the first of {len(scripts)}; --json has them all.", file=sys.stderr)
-    out.writelines(scripts[:1])
