@@ -33,13 +33,27 @@ class Inputs(NamedTuple):
         return [keywords.pop(name) for name in self.positional], keywords
 
 
-def hint_of(function_hints: Mapping[str, Any], signature: inspect.Signature, name: str) -> Any:
+def _hint_of(function_hints: Mapping[str, Any], signature: inspect.Signature, name: str) -> Any:
     parameter = signature.parameters.get(name.partition("[")[0])
     if parameter is None:
         parameter = next(
             (each for each in signature.parameters.values() if each.kind is _Kind.VAR_KEYWORD), None
         )
     return function_hints.get(parameter.name, Any) if parameter else Any
+
+
+def _check(checker: Checker, signature: inspect.Signature, name: str, value: object, hint: Any) -> None:
+    """A parameter whose default is None takes None, whatever its hint."""
+    if value is not None or getattr(signature.parameters.get(name), "default", ...) is not None:
+        checker.check(value, hint, name)
+
+
+def check(
+    values: Mapping[str, object], signature: inspect.Signature, function_hints: Mapping[str, Any]
+) -> None:
+    """For a rank, which has the results that `Job`s stood for. Raises `Mismatch`."""
+    for name, value in values.items():
+        _check(Checker(), signature, name, value, _hint_of(function_hints, signature, name))
 
 
 def bind(target: Runnable[..., object], args: Any, kwargs: Mapping[str, object]) -> Inputs:
@@ -62,13 +76,12 @@ def bind(target: Runnable[..., object], args: Any, kwargs: Mapping[str, object])
     names = [f"{name}[]" if name in kwargs else name for name in names]
     values, checker = dict(zip(names, args, strict=False)) | dict(kwargs), Checker(takes_jobs=True)
     for name, value in values.items():
-        hint = hint_of(function_hints, signature, name)
+        hint = _hint_of(function_hints, signature, name)
         if isinstance(value, Job) and hints.is_handle(hint):
             # The same job may stand for its result in another argument.
             value = values[name] = copy.copy(value)
         try:
-            if value is not None or getattr(signature.parameters.get(name), "default", ...) is not None:
-                checker.check(value, hint, name)
+            _check(checker, signature, name, value, hint)
         except Mismatch as mismatch:
             raise TypeError(f"{target._name}(): {mismatch}") from None
     return Inputs(values, names[: len(args)], frozenset(checker.handles))
@@ -86,7 +99,7 @@ class Stored(NamedTuple):
     uses: set[Use]
 
 
-def read(encoder: Encoder, value: object, named: Mapping[str, object], what: str) -> None:
+def _read(encoder: Encoder, value: object, named: Mapping[str, object], what: str) -> None:
     """Reads `value` for storing, or names the part of `named` that cannot travel."""
     try:
         encoder.read(value)
@@ -116,7 +129,7 @@ def store(inputs: Inputs, target: Runnable[..., object], contents: Contents) -> 
         return f"result {after.setdefault(job.id, len(after))}" if is_result(job) else f"job {job.id}"
 
     encoder, digester, parts = Encoder(contents, is_result), Digester(contents, job_text), {}
-    read(encoder, inputs.values, inputs.values, f"{target._name}()")
+    _read(encoder, inputs.values, inputs.values, f"{target._name}()")
     # Passing a default is the same call as leaving it out.
     defaults = ((each.name, each.default) for each in target._signature.parameters.values())
     values = {
@@ -139,7 +152,7 @@ def store_result(
 ) -> tuple[Json, bool]:
     """The stored value, and whether it holds a job's handle."""
     encoder, digester = Encoder(contents, describes=True), Digester(contents)
-    read(encoder, result, {role: result}, name)
+    _read(encoder, result, {role: result}, name)
     digest = digester.digest(result)
     if digester.parts or digester.sharing():
         digest = digest_of(repr((digest, digester.parts, digester.sharing())))

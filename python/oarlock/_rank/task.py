@@ -78,15 +78,10 @@ class _Rank:
     def call(self) -> None:
         frameworks.join(self.place)
         task, hints, values = self._load()
-        storage, results = self.scope.storage, self.brief["results"]
         try:
             # The other jobs' results were not there to be checked when this one was submitted.
-            for name, value in values.items() if results else ():
-                if (
-                    value is not None
-                    or getattr(task._signature.parameters.get(name), "default", ...) is not None
-                ):
-                    Checker().check(value, _inputs.hint_of(hints, task._signature, name), name)
+            if self.brief["results"]:
+                _inputs.check(values, task._signature, hints)
         except Mismatch as mismatch:
             raise Fatal(f"{task._name}(): {mismatch}") from None
         args, kwargs = _inputs.Inputs(values, self.brief["call"]["positional"]).arguments()
@@ -97,7 +92,7 @@ class _Rank:
         else:
             if interpreter.current.is_ours and self._result_may_count():
                 self._keep(result, hints.get("return", Any), task._name)
-        if spoiled := storage.spoiled_file():
+        if spoiled := self.scope.storage.spoiled_file():
             raise Fatal(
                 f"{task._name}() wrote to {os.path.basename(spoiled)}, an input that other jobs share; copy it first"
             )
