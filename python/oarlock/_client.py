@@ -105,7 +105,7 @@ class Driver:
         within = ["--within", self._address["scratch"]] if self._address else []
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-S", "-P", _engine.__file__, "drive", *map(str, fds), *within],
+                _engine.command("drive", *map(str, fds), *within),
                 stdout=streams[0],
                 stderr=streams[1],
                 env=env,

@@ -8,6 +8,13 @@ import os
 import sys
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
+# Code travels only between interpreters that have the same.
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def command(*words: str) -> list[str]:
+    """What runs `oarlock` with these arguments."""
+    return [sys.executable, "-S", "-P", __file__, *words]
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The processes that a task runs on, and what each node needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
@@ -17,19 +17,16 @@ def check_count(name: str, value: object, least: int) -> None:
         raise ValueError(f"{name} must be from {least} to {2**31 - 1}, not {value}")
 
 
+def _parsed(name: str, value: object, parse: Callable[[str], float]) -> float | None:
+    try:
+        return None if value is None else parse(str(value))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
 def seconds(name: str, value: Duration | None) -> float | None:
     value = value.total_seconds() if isinstance(value, timedelta) else value
-    try:
-        return None if value is None else _native.parse_duration(str(value))
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-
-
-def _amount(name: str, value: object) -> float | None:
-    try:
-        return None if value is None else _native.parse_amount(str(value))
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+    return _parsed(name, value, _native.parse_duration)
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,10 @@ class Resources:
                 )
 
     def amounts(self) -> dict[str, float | None]:
-        amounts = {name: _amount(name, getattr(self, name)) for name in ("cpu", "memory", "gpu", "disk")}
+        amounts = {
+            name: _parsed(name, getattr(self, name), _native.parse_amount)
+            for name in ("cpu", "memory", "gpu", "disk")
+        }
         if (gpus := amounts["gpu"]) is not None:
             check_count("gpu", int(gpus) if gpus.is_integer() else gpus, 0)
             amounts["gpu"] = int(gpus)

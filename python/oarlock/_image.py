@@ -3,13 +3,11 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from oarlock import _native
-
-_OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+from oarlock._engine import PYTHON_VERSION
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class Image:
 
     @property
     def _id(self) -> str:
-        content = asdict(self) | {"python": _OWN_PYTHON, "registry": None}
+        content = asdict(self) | {"python": PYTHON_VERSION, "registry": None}
         return _native.hash_parts([json.dumps(content, sort_keys=True).encode()])[:32]
 
     def is_current(self) -> bool:
@@ -61,11 +59,11 @@ class Image:
         return os.environ.get("OARLOCK_IMAGE") == self._id
 
     def _request(self) -> dict[str, object]:
-        if (self.python or _OWN_PYTHON).split(".")[:2] != _OWN_PYTHON.split("."):
+        if (self.python or PYTHON_VERSION).split(".")[:2] != PYTHON_VERSION.split("."):
             raise ValueError(
-                f"an Image has python={self.python!r}, and code can only travel from this {_OWN_PYTHON} to another"
+                f"an Image has python={self.python!r}, and code can only travel from this {PYTHON_VERSION} to another"
             )
-        return asdict(self) | {"id": self._id, "python": _OWN_PYTHON}
+        return asdict(self) | {"id": self._id, "python": PYTHON_VERSION}
 
 
 def request(image: Image | str | None) -> object:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
@@ -129,7 +128,7 @@ class Job(Generic[R]):
 
         from oarlock import _engine
 
-        command = [sys.executable, "-S", "-P", _engine.__file__, "logs", self.id, *["--follow"] * follow]
+        command = _engine.command("logs", self.id, *["--follow"] * follow)
         variables = {**os.environ, "OARLOCK_STORE": self._driver.address["store"], "OARLOCK_ON": ""}
         with subprocess.Popen(
             command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE

@@ -20,6 +20,7 @@ from oarlock._code import constants, variables
 from oarlock._code.reach import Reached
 from oarlock._code.scan import Use, scan
 from oarlock._code.snapshot import Snapshot
+from oarlock._engine import PYTHON_VERSION
 from oarlock._gangs import Jax
 from oarlock._rank.program import CodeHeader
 from oarlock._task import Task
@@ -131,9 +132,8 @@ class Project:
         digester = Digester(Contents(self._storage))
         whole = digester.digest([task.fn, list(task._hints.items()), by_name])
         reach = self.reach(digester.uses)
-        python = "Python", f"{sys.version_info.major}.{sys.version_info.minor}"
         parts = (
-            dict([python, ("the task's function or its hints", whole)])
+            {"Python": PYTHON_VERSION, "the task's function or its hints": whole}
             | digester.parts
             | reach.parts
             | task._options.parts()

@@ -3,11 +3,9 @@
 import ast
 import difflib
 import importlib
-import linecache
 import os
 import sys
 import types
-from importlib.util import decode_source
 from typing import Any
 
 from oarlock import _task
@@ -36,8 +34,7 @@ def script(file: str, path: list[str] | None = None, package: str | None = None)
     sys.path[:] = path or [os.path.dirname(os.path.realpath(file)), *sys.path[not sys.flags.safe_path :]]
     sys.modules["__main__"], sys.argv[:] = main, [file]
     code = compile(_NotMain().visit(ast.parse(text, main.__file__)), main.__file__, "exec", dont_inherit=True)
-    # Tracebacks then quote this source, even after an edit.
-    linecache.cache[main.__file__] = len(text), None, decode_source(text).splitlines(True), main.__file__
+    submitted.quote(main.__file__, text)
     _task.loading = file
     try:
         exec(code, vars(main))

@@ -16,6 +16,7 @@ from typing import Any
 from oarlock import _client
 from oarlock._context import context
 from oarlock._files import File
+from oarlock._rank import desk
 
 PATIENCE = 20
 Facts = dict[str, Any]
@@ -32,7 +33,7 @@ def software() -> Facts:
 
 def _board(method: str, key: str, body: str | None = None) -> bytes | None:
     """The coordinator's store for Horovod, which takes plain HTTP."""
-    variables = json.loads(os.environ["OARLOCK_CONTEXT"])["engine"]["horovod"]
+    variables = desk.place()["engine"]["horovod"]
     host, port = (variables[f"HOROVOD_GLOO_RENDEZVOUS_{name}"] for name in ("ADDR", "PORT"))
     connection = http.client.HTTPConnection(host, int(port), timeout=PATIENCE)
     connection.request(method, f"/doctor/{key}", body)

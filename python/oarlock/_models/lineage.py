@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from oarlock import _engine, _scope
+from oarlock._rank.reads import place_of
 from oarlock._values.storage import Json, Storage
 
 # The versions that this process has loaded, in order.
@@ -33,7 +34,6 @@ def of_this_process(place: dict[str, Any], storage: Storage) -> Json:
     scope, code = _scope.current(), {}
     for file in sorted(_own_files()):
         if text := "".join(linecache.getlines(file)):
-            name = os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
-            code[name] = storage.put([text.encode(errors="replace")])
+            code[place_of(file)] = storage.put([text.encode(errors="replace")])
     run = place.get("run_id") or (scope and scope.place["run"])
     return {"run": run, "job": place.get("job_id"), "models": list(loaded), "code": code}

@@ -8,14 +8,12 @@ import contextlib
 import fcntl
 import importlib
 import json
-import linecache
 import marshal
 import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import decode_source
 from typing import Any
 
 from oarlock import _native
@@ -173,8 +171,7 @@ class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> types.CodeType:
         source = self.get_data(self.path)
         name = _native.hash_parts([os.fsencode(self._sources.note(self.name, self.path, source) + self.path)])
-        lines = decode_source(source).splitlines(keepends=True)
-        linecache.cache[self.path] = (len(source), None, lines, self.path)
+        submitted.quote(self.path, source)
         file = f"{self._sources.compiled}/{name}.{sys.flags.optimize}"
         if os.path.exists(file):
             code: types.CodeType = marshal.loads(super().get_data(file))

@@ -29,10 +29,13 @@ def find(files: Container[str], name: str, path: Sequence[str] | None) -> Module
     return None
 
 
-def _compiled(file: str) -> types.CodeType:
-    source = read(file)
-    # Tracebacks then quote the code that runs.
+def quote(file: str, source: bytes) -> None:
+    """Has tracebacks quote the code that runs, whatever the disk holds by then."""
     linecache.cache[file] = (len(source), None, decode_source(source).splitlines(keepends=True), file)
+
+
+def _compiled(file: str) -> types.CodeType:
+    quote(file, source := read(file))
     return compile(source, file, "exec", dont_inherit=True)
 
 

@@ -11,10 +11,10 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from oarlock import _client, _inputs, _scope
+from oarlock import _client, _engine, _inputs, _scope
 from oarlock._code import constants, parcel
 from oarlock._errors import Fatal, IgnoreOutputs, OarlockError
-from oarlock._rank import frameworks, interpreter, leaving
+from oarlock._rank import desk, frameworks, interpreter, leaving
 from oarlock._rank.program import read_header
 from oarlock._rank.sources import Sources
 from oarlock._task import Task
@@ -30,7 +30,7 @@ _ALWAYS_THERE = frozenset(name.partition(".")[0] for name in sys.modules) | sys.
 class _Rank:
     def __init__(self, brief: Json) -> None:
         self.brief = brief
-        self.place = json.loads(os.environ["OARLOCK_CONTEXT"])
+        self.place = desk.place()
         self.product: Json = {"value": None, "uses": {}, "bound_to_run": False}
         self._file = open(brief["code"], "rb")  # noqa: SIM115
         self._header = read_header(self._file)
@@ -59,7 +59,7 @@ class _Rank:
 
     def _load(self) -> tuple[Task[..., object], dict[str, Any], dict[str, Any]]:
         storage, results = self.scope.storage, self.brief["results"]
-        ours, callers = f"{sys.version_info.major}.{sys.version_info.minor}", self.brief["call"]["python"]
+        ours, callers = _engine.PYTHON_VERSION, self.brief["call"]["python"]
         if ours != callers:
             raise Fatal(f"this node has Python {ours} in {sys.executable}, and the caller has {callers}")
         pickling.fills_main = True
