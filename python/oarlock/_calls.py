@@ -10,7 +10,6 @@ from oarlock import _client, _inputs, _scope
 from oarlock._inputs import Inputs
 from oarlock._job import Job, results
 from oarlock._run import Manner, Run
-from oarlock._scope import MOST_JOBS
 from oarlock._task import Runnable, Task, Workflow
 from oarlock._values import hints
 from oarlock._values.check import Checker, Mismatch
@@ -19,6 +18,7 @@ from oarlock._values.decode import decode
 from oarlock._values.storage import Json, Storage
 
 _DEEPEST = 32
+_MOST_JOBS = 200_000
 
 
 def _resolved(value: Any, handles: Collection[int], within: tuple[int, ...] = ()) -> Any:
@@ -119,10 +119,10 @@ def run_map(
     shared: Mapping[str, object],
     manner: Manner | None = None,
 ) -> list[Any]:
-    rows = list(itertools.islice(zip(*columns, strict=False), MOST_JOBS + 1))
-    if len(rows) > MOST_JOBS:
+    rows = list(itertools.islice(zip(*columns, strict=False), _MOST_JOBS + 1))
+    if len(rows) > _MOST_JOBS:
         raise ValueError(
-            f"{task._name}.map(): a run can have {MOST_JOBS} jobs; give each job more of the work"
+            f"{task._name}.map(): a run can have {_MOST_JOBS} jobs; give each job more of the work"
         )
     calls = [_inputs.bind(task, row, shared) for row in rows]
     if not calls:

@@ -21,7 +21,6 @@ from oarlock._values.contents import Contents
 from oarlock._values.digest import digest_of
 from oarlock._values.storage import Json, Storage
 
-MOST_JOBS = 200_000
 _BATCH = 256
 # A file's time may lag the clock by this much.
 _CLOCK_TICK = 0.01

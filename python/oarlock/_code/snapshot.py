@@ -1,6 +1,7 @@
 """The project's source as it was when a run began. Jobs run this, and keys are made from it."""
 
 import contextlib
+import itertools
 import marshal
 import os
 import sys
@@ -20,7 +21,7 @@ _LARGEST_DIRECTORY = 5000
 def _source_files(directory: str, depth: int = 0) -> Iterator[str]:
     """Its modules and regular packages. A directory of data costs one look."""
     with contextlib.suppress(OSError), os.scandir(directory) as entries:
-        for _, entry in zip(range(_LARGEST_DIRECTORY), entries, strict=False):
+        for entry in itertools.islice(entries, _LARGEST_DIRECTORY):
             if entry.name.endswith(".py"):
                 yield entry.path
             elif entry.name.isidentifier() and depth < 16 and os.path.isfile(f"{entry.path}/__init__.py"):

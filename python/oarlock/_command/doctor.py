@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TextIO
 from oarlock import _client
 from oarlock._command import FAILED_RUN, SUCCESS, probe
 from oarlock._command.probe import Facts
-from oarlock._errors import OarlockError, TaskFailed
+from oarlock._errors import OarlockError
 from oarlock._files import File
 from oarlock._gangs import Torch
 from oarlock._task import task
@@ -144,7 +144,7 @@ def _try_a_job(nodes: int) -> list[Finding]:
         print(sample, end="", file=file, flush=True)
         try:
             found = task(probe.doctor, gang=Torch(nodes, procs_per_node=1), timeout="5m")(File(file.name))
-        except (TaskFailed, OarlockError) as error:
+        except OarlockError as error:
             failures = _FAILURES_OF_PODS if _client.driver().address["in_pods"] else _FAILURES
             known = (each[1:] for each in failures if each[0] in str(error))
             name, fix = next(known, ("job", "mend what the message names, and run this again"))

@@ -16,7 +16,7 @@ from typing import Any, TextIO
 from oarlock import _calls, _client, _inputs
 from oarlock._command import FAILED_RUN, SUCCESS, WrongCall, flags, loading, plot
 from oarlock._command.among import Parser
-from oarlock._errors import OarlockError, TaskFailed
+from oarlock._errors import OarlockError
 from oarlock._gangs import Gang, TensorFlow
 from oarlock._run import Manner
 from oarlock._task import Task, Workflow
@@ -93,7 +93,7 @@ def _measure(task: Task[..., None], inputs: _inputs.Inputs, row: Row, repeat: in
             jobs = _client.driver().ask("view", run=job.id)["jobs"]
             if any(each["id"] == job.id and len(each["attempts"]) > 1 for each in jobs):
                 raise OarlockError("it was restarted, so its time is that of a part")
-    except (TaskFailed, OarlockError) as error:
+    except OarlockError as error:
         row.error = str(error).partition("\n")[0]
     else:
         row.seconds = statistics.median(times)

@@ -7,6 +7,7 @@ import itertools
 import linecache
 import os
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -185,18 +186,12 @@ class Trace:
             pass
         except Exception as error:
             # A function in C has refused one, or a branch was caught.
-            last = [each for each in _entries(error.__traceback__) if _is_users(each.tb_frame)][-1:]
+            last = [each for each in traceback.walk_tb(error.__traceback__) if _is_users(each[0])][-1:]
             if not (self.branched_at or (last and Placeholder.__name__ in str(error))):
                 raise
             with contextlib.suppress(_Branch):
-                self._stop_at(*next(((each.tb_frame, each.tb_lineno) for each in last), (None, 0)))
+                self._stop_at(*(last[0] if last else (None, 0)))
         finally:
             sys.settrace(None)
             _task.trace, self.is_armed = None, False
         self.result = self._edges({"result": result})
-
-
-def _entries(entry: types.TracebackType | None) -> Iterator[types.TracebackType]:
-    while entry:
-        yield entry
-        entry = entry.tb_next
