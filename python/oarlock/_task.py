@@ -84,6 +84,7 @@ class Runnable(Generic[P, R]):
 
 
 def _exported(kind: Callable[..., object], module: object, name: str, *settings: object) -> object:
+    """Stored pickles name this function."""
     return kind(getattr(module, name).fn, *settings)
 
 

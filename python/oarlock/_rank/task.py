@@ -163,6 +163,7 @@ class _Missing:
 
 
 def _raise(error: Exception) -> None:
+    """Stored pickles name this function."""
     raise error
 
 

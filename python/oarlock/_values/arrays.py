@@ -53,6 +53,7 @@ def reduce_torch_object(value: Any) -> tuple[Any, ...] | None:
 
 
 def _storage_of(data: Any, dtype: object) -> object:
+    """Stored pickles name this function."""
     untyped = data.untyped_storage()
     return (
         sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)

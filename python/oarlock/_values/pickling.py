@@ -32,7 +32,7 @@ def cached_function(value: Any) -> Any:
 
 
 def _empty_cache(parameters: dict[str, Any], qualified_name: str) -> Any:
-    """The function is set afterwards, since it may refer to its own cache."""
+    """The function is set afterwards, since it may refer to its own cache. Stored pickles name this function."""
 
     def call(*args: object, **kwargs: object) -> object:
         return cache.__wrapped__(*args, **kwargs)
@@ -142,6 +142,7 @@ class _Rebuilt:
 
 
 def _rebuild(kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]) -> BaseException:
+    """Stored pickles name this function."""
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(state)

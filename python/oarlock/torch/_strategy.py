@@ -35,7 +35,7 @@ def library(module: str, remedy: str) -> ModuleType:
 
 
 def same(value: object) -> object:
-    """What a wrapper is unpickled through, to arrive as the object inside it."""
+    """What a wrapper is unpickled through, to arrive as the object inside it. Stored pickles name this function."""
     return value
 
 
