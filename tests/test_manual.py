@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from harness import until
+from harness import PATIENCE, until
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -69,7 +69,7 @@ class Sample(NamedTuple):
 
 
 def samples(*pages):
-    fenced = re.compile(r"^ *```(\S*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+    fenced = re.compile(r"^ *```([^\n]*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
     return [Sample(page, *each) for page in pages for each in fenced.findall(PAGES[page].read_text())]
 
 
@@ -119,7 +119,7 @@ def check_flags(project, line):
     """The profile is read last, after the options and a function's inputs."""
     command = re.sub(r"--on \w+", "--on nowhere", re.search(r"oarlock [^|>]*", line)[0])
     refusal = project.start(*shlex.split(command), env={"OARLOCK_ON": "nowhere"})
-    refusal.process.wait()
+    refusal.process.wait(PATIENCE)
     assert 'there is no profile "nowhere"' in refusal.err, line
 
 
@@ -144,7 +144,7 @@ def test_the_page_on_tensorflow(project):
     assert follow(project, "frameworks") == [("oarlock run train.py train", "2.0\n")]
 
 
-@pytest.mark.parametrize("page", [page for page in LIGHT if samples(page)])
+@pytest.mark.parametrize("page", [page for page in LIGHT if any(it.language for it in samples(page))])
 def test_a_page_that_needs_no_framework(project, page):
     follow(project, page)
 
