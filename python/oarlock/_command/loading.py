@@ -3,11 +3,9 @@
 import ast
 import difflib
 import importlib
-import linecache
 import os
 import sys
 import types
-from importlib.util import decode_source
 from typing import Any
 
 from oarlock import _task
@@ -36,8 +34,7 @@ def script(file: str, path: list[str] | None = None, package: str | None = None)
     sys.path[:] = path or [os.path.dirname(os.path.realpath(file)), *sys.path[not sys.flags.safe_path :]]
     sys.modules["__main__"], sys.argv[:] = main, [file]
     code = compile(_NotMain().visit(ast.parse(text, main.__file__)), main.__file__, "exec", dont_inherit=True)
-    # Tracebacks then quote this source, even after an edit.
-    linecache.cache[main.__file__] = len(text), None, decode_source(text).splitlines(True), main.__file__
+    submitted.quote(main.__file__, text)
     _task.loading = file
     try:
         exec(code, vars(main))
@@ -55,7 +52,7 @@ def suggestion(word: str, choices: list[str], spell: str = "{}") -> str:
     )
 
 
-def pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[..., object]:
+def _pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[..., object]:
     """Without a name, the file's only workflow, or else its only task."""
     found = {key: each for key, each in vars(module).items() if isinstance(each, Runnable)}
     likely: list[Runnable[..., object]] = [
@@ -75,12 +72,14 @@ def pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[...,
     raise WrongCall(f"{file} has no workflow or task {name}; {suggestion(name, list(found))}")
 
 
-def named(words: list[str], verb: str) -> tuple[str, Runnable[..., object], list[str]]:
-    """The file, the workflow or task in it, and the words that are left."""
+def named(words: list[str], verb: str) -> tuple[str, str, Runnable[..., object], list[str]]:
+    """The file, the name as it was typed, the workflow or task that has it, and the words that are left."""
     if not words:
         raise WrongCall(f"name the file, and what in it to {verb}")
     file, *words = words
-    return file, pick(script(file), file, words.pop(0) if words and words[0][:1] != "-" else None), words
+    name = words.pop(0) if words and not words[0].startswith("-") else None
+    target = _pick(script(file), file, name)
+    return file, name or target._name, target, words
 
 
 def origin(found: dict[str, Any]) -> Runnable[..., object]:
