@@ -53,7 +53,7 @@ def train(data: ol.File, steps: int | None) -> tuple[int, nn.Module]:
             if steps is None:
                 # The fewer steps, the sooner the unbroken run has repeated them.
                 time.sleep(0.02)
-                if progress["step"] % 5 == 0 and all_reduce(has_to_stop(place)):
+                if progress["step"] % 2 == 0 and all_reduce(has_to_stop(place)):
                     return progress["step"], unwrap(model)
     raise AssertionError
 
