@@ -12,6 +12,8 @@ use crate::show::abridged;
 use crate::{Error, print_error, printable};
 
 const MOST_LAYERS: usize = 40;
+/// Of a column. `format!` panics at a width above 65,535.
+const WIDEST: usize = 160;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -87,7 +89,7 @@ fn table(models: &[Model]) -> Vec<String> {
     if models.is_empty() {
         return vec!["No models yet. `oarlock.save_model` saves one.".into()];
     }
-    let width = models.iter().map(|model| model.id().len()).fold(5, usize::max);
+    let width = models.iter().map(|model| model.id().len()).fold(5, usize::max).min(WIDEST);
     let row = |[id, saved, parameters, size, run, tags]: [&str; 6]| {
         format!("{id:width$}  {saved:19}  {parameters:>12}  {size:>9}  {run:12}  {tags}")
             .trim_end()
@@ -152,7 +154,12 @@ fn describe(model: &Model) -> Vec<String> {
     let facts = facts.into_iter().filter(|(_, fact)| !["", "{}"].contains(&fact.as_str()));
     let mut lines: Vec<_> = facts.map(|(name, fact)| format!("{name:8} {fact}")).collect();
     let layers = items(&model.about["graph"]["layers"]);
-    let width = layers.iter().take(MOST_LAYERS).map(|layer| text(&layer["name"]).len()).fold(5, usize::max);
+    let width = layers
+        .iter()
+        .take(MOST_LAYERS)
+        .map(|layer| text(&layer["name"]).len())
+        .fold(5, usize::max)
+        .min(WIDEST);
     let row = |[name, kind, parameters, output]: [&str; 4]| {
         format!("{name:width$}  {kind:20}  {parameters:>12}  {output}").trim_end().to_owned()
     };

@@ -57,7 +57,7 @@ _SCALARS: dict[object, Callable[[str], object]] = {
     datetime.date: datetime.date.fromisoformat,
     datetime.datetime: datetime.datetime.fromisoformat,
     datetime.timedelta: lambda text: datetime.timedelta(seconds=_native.parse_duration(text)),
-    pathlib.Path: lambda text: pathlib.Path(text).expanduser(),
+    pathlib.Path: lambda text: pathlib.Path(os.path.expanduser(text)),
     Job: Job,
 }
 

@@ -47,7 +47,9 @@ impl Inbox {
             // The line of a rank that was killed while it wrote is no JSON.
             let logged = Some(line).filter(|line| !line.is_empty()).map(serde_json::from_slice);
             let Some(Ok(Logged { attempt, rank, micros, numbers })) = logged else { return };
-            for (name, step, bits) in numbers {
+            // A chunk has two bytes for its name's length, and one bad chunk spoils the job's metrics.
+            let fits = |(name, ..): &(String, u64, u64)| name.len() <= usize::from(u16::MAX);
+            for (name, step, bits) in numbers.into_iter().filter(fits) {
                 let point = Point { step, micros, value: f64::from_bits(bits) };
                 curves.entry((attempt, rank, name)).or_default().push(point);
             }
