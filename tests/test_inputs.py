@@ -216,3 +216,11 @@ def test_a_pydantic_model_is_built_and_validated(project):
         "rate": 2.0,
         "data": {"kind": "file", "name": "flow.py"},
     }
+
+
+@pytest.mark.parametrize("command", ["scale", "compile"])
+def test_other_commands_list_the_inputs_too(project, command):
+    project.flow("@ol.task\ndef train(epochs: int = 3): ...")
+    text = project.oarlock(command, "flow.py", "train", "--help").out
+    assert f"oarlock {command} [OPTIONS] flow.py train" in text
+    assert "--epochs <int>  [default: 3]" in text

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+from typing import Any, TextIO
 
 from oarlock import _client
 from oarlock._errors import Cancelled, OarlockError, TaskFailed, Terminated
@@ -15,6 +16,15 @@ SUCCESS, FAILED_RUN, WRONG_CALL = 0, 1, 2
 
 class WrongCall(Exception):
     pass
+
+
+def _explains(options: dict[str, Any], out: TextIO) -> bool:
+    from oarlock._command import flags, loading, usage
+
+    if is_asked := flags.wants_help(options["words"]):
+        file, name, target, _ = loading.named(options["words"], options["command"])
+        print(usage.text(target, file, name, options["command"]), file=out)
+    return is_asked
 
 
 def main(command: str) -> int:
@@ -31,6 +41,8 @@ def main(command: str) -> int:
         os.dup2(2, 1)
     began: list[str] = []
     try:
+        if options["command"] in ("scale", "compile") and _explains(options, out):
+            return SUCCESS
         if options["command"] in ("scale", "compile", "doctor"):
             if options.get("needs_driver", True):
                 _client.use(_client.driver())

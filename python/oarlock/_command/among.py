@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from oarlock._command import WRONG_CALL
+from oarlock._command import WRONG_CALL, flags
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,5 +16,7 @@ class Parser(argparse.ArgumentParser):
     def among(self, words: list[str]) -> dict[str, Any]:
         """Up to a `--`. The rest are the "words"."""
         end = [*words, "--"].index("--")
+        for action in self._actions * flags.wants_help(words):
+            action.required = False
         known, rest = self.parse_known_args(words[:end])
         return vars(known) | {"words": rest + words[end:]}

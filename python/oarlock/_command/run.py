@@ -42,7 +42,7 @@ def main(options: dict[str, Any], out: TextIO, began: list[str]) -> int:
 
         file, name, target, words = loading.named(options["words"], "run")
         if flags.wants_help(words):
-            print(usage.text(target, file, name), file=out)
+            print(usage.text(target, file, name, "run"), file=out)
             return SUCCESS
         inputs = flags.inputs(target, words, options["config"], options["late"])
         if options["queues"] and isinstance(target, Task):

@@ -1,4 +1,4 @@
-"""What `oarlock run FILE NAME --help` prints."""
+"""What `--help` prints after a file and a name."""
 
 import enum
 import inspect
@@ -63,7 +63,7 @@ def _rows(
         yield usage, f"{_described(doc, name)} {note}".strip()
 
 
-def text(target: Runnable[..., object], file: str, name: str) -> str:
+def text(target: Runnable[..., object], file: str, name: str, command: str) -> str:
     doc = inspect.getdoc(target.fn) or ""
     rows = list(_rows(parameters(target), doc, "", MISSING))
     width = min(max((len(flag) for flag, _ in rows), default=0), _WIDEST_FLAG) + 4
@@ -74,8 +74,8 @@ def text(target: Runnable[..., object], file: str, name: str) -> str:
     ]
     blocks = [
         _SECTION.split(doc)[0].strip(),
-        f"Usage: oarlock run [OPTIONS] {file} {name}{' [INPUTS]' * bool(rows)}",
+        f"Usage: oarlock {command} [OPTIONS] {file} {name}{' [INPUTS]' * bool(rows)}",
         "\n".join(["Inputs:", *lines]) * bool(rows),
-        "`oarlock run --help` lists the options.",
+        f"`oarlock {command} --help` lists the options.",
     ]
     return "\n\n".join(filter(None, blocks))
