@@ -229,6 +229,7 @@ impl Agent {
         self.notices.send(Notice::Event(event));
     }
 
+    #[expect(clippy::result_large_err, reason = "a job ends once")]
     async fn unless_stopped<T>(
         &mut self,
         spec: &NodeSpec,

@@ -43,9 +43,9 @@ impl Order {
         let mut value = position;
         loop {
             let (mut high, mut low) = (value >> low_bits, value & low_mask);
-            for keys in rounds.chunks_exact(2) {
-                high = high.wrapping_add(mix(low ^ keys[0])) & high_mask;
-                low = low.wrapping_add(mix(high ^ keys[1])) & low_mask;
+            for [first, second] in rounds.as_chunks().0 {
+                high = high.wrapping_add(mix(low ^ first)) & high_mask;
+                low = low.wrapping_add(mix(high ^ second)) & low_mask;
             }
             value = high << low_bits | low;
             if value < self.len {

@@ -11,7 +11,7 @@ use crate::{Command, NodeId};
 /// Writing takes CPU time from training, so after a write the store rests this many times as long.
 const REST_FACTOR: u32 = 50;
 const SHORTEST_REST: Duration = Duration::from_secs(10);
-const LONGEST_REST: Duration = Duration::from_secs(600);
+const LONGEST_REST: Duration = Duration::from_mins(10);
 
 pub(crate) type Nodes = Rc<BTreeSet<NodeId>>;
 

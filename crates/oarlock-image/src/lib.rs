@@ -22,7 +22,7 @@ fn run(command: &mut Command) -> io::Result<()> {
     if output.status.success() {
         return Ok(());
     }
-    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let printed = String::from_utf8_lossy_owned([output.stdout, output.stderr].concat());
     let program = Path::new(command.get_program()).file_name().unwrap_or_default().display();
     Err(io::Error::other(format!("{program} failed:\n{}", last_lines(&printed, 30))))
 }

@@ -83,7 +83,7 @@ impl Store {
         if self.objects.get(SECRET)?.is_none() {
             self.objects.create(SECRET, oarlock_os::new_secret()?.as_bytes())?;
         }
-        Ok(String::from_utf8_lossy(&self.objects.get(SECRET)?.unwrap_or_default()).into())
+        Ok(String::from_utf8_lossy_owned(self.objects.get(SECRET)?.unwrap_or_default()))
     }
 }
 

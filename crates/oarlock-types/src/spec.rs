@@ -129,7 +129,7 @@ impl Policy {
             predecessor: None,
             stint: None,
             grace: Duration::from_secs(30),
-            join_timeout: Duration::from_secs(600),
+            join_timeout: Duration::from_mins(10),
             last_call: Duration::from_secs(30),
         }
     }

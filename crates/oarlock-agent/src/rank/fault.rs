@@ -140,8 +140,8 @@ fn shortened(text: &str) -> String {
     if text.len() <= LONGEST_DETAIL {
         return text.trim_end().into();
     }
-    let boundary = |at| (0..=at).rfind(|at| text.is_char_boundary(*at)).unwrap_or_default();
-    let (head, tail) = (boundary(LONGEST_DETAIL / 2), boundary(text.len() - LONGEST_DETAIL / 2));
+    let [head, tail] =
+        [LONGEST_DETAIL / 2, text.len() - LONGEST_DETAIL / 2].map(|at| text.floor_char_boundary(at));
     format!("{}\n[... the logs have the rest ...]\n{}", &text[..head], text[tail..].trim_end())
 }
 

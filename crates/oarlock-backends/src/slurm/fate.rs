@@ -29,7 +29,7 @@ fn tail(file: &Path, offset: u64) -> String {
         let (mut file, mut bytes) = (File::open(Some(file).filter(|file| file.is_file())?).ok()?, Vec::new());
         file.seek(SeekFrom::Start(offset.max(file.metadata().ok()?.len().saturating_sub(TAIL)))).ok()?;
         file.take(TAIL).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+        Some(String::from_utf8_lossy_owned(bytes))
     };
     read().unwrap_or_default()
 }

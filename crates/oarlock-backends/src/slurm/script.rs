@@ -154,8 +154,8 @@ impl Script<'_> {
             ));
         }
         let options = [
-            option("ntasks", Some(nodes).filter(|_| !needs.packs)),
-            option("nodes", Some(nodes).filter(|_| needs.packs)),
+            option("ntasks", (!needs.packs).then_some(nodes)),
+            option("nodes", needs.packs.then_some(nodes)),
             option("cpus-per-task", Some(allocation.cpus_for(needs))),
             option("gres", (self.gpus().is_none() && !needs.is_gang).then_some("none")),
             // 0 is the job's memory, without keeping it from other steps.

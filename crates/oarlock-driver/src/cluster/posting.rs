@@ -109,7 +109,7 @@ pub fn serve<E: From<Error> + ToString>(
     let no_step =
         || Error::Refused("this node lacks Slurm's variables; does the container clear them?".into());
     let step = posting.pod.clone().map(|(step, _)| step).or_else(Step::here).ok_or_else(no_step)?;
-    let file = Some(posting.receipt.clone()).filter(|_| step.task == 0 || posting.pod.is_some());
+    let file = (step.task == 0 || posting.pod.is_some()).then(|| posting.receipt.clone());
     let finished = take_part(posting, step, lines, installation, of_script);
     let receipt = match &finished {
         Ok(finished) if finished.agent_died => None,
