@@ -18,6 +18,10 @@ FLOW = """
 
     @ol.task
     def plain(): ...
+
+    @ol.task(gang=ol.Torch(procs_per_node=1))
+    def repeats(repeat: int = 1):
+        probe.note("ran", repeat=repeat)
 """
 
 
@@ -43,6 +47,23 @@ def test_scale_gives_a_table_a_csv_file_and_a_plot(project):
     assert len(plot.findall("{*}circle")) == 3 * 3
 
 
+def test_options_before_the_file_leave_their_names_to_the_inputs(project):
+    project.flow(FLOW)
+    project.write("inputs.toml", "repeat = 7")
+    options = "--nodes", 1, "--repeat", 2, "--json", "--config", "inputs.toml"
+    [row] = json.loads(project.oarlock("scale", *options, "flow.py", "repeats").out)["rows"]
+    assert (row["inputs"], row["speedup"], row["error"]) == ({}, 1, None)
+    project.oarlock("scale", *options, "flow.py", "repeats", "--", "--repeat", 5)
+    assert [note["repeat"] for note in project.notes("ran")] == [7, 7, 5, 5]
+
+
+def test_the_table_outlives_a_file_that_cannot_be_written(project):
+    project.flow(FLOW)
+    (project.dir / "scale-repeats.csv").mkdir()
+    run = project.oarlock("scale", "flow.py", "repeats", "--nodes=1", status=2)
+    assert ("100%" in run.out, "scale-repeats.csv" in run.err) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -51,6 +72,10 @@ def test_scale_gives_a_table_a_csv_file_and_a_plot(project):
         ("train --nodes=1 --vary=knd=a", "did you mean"),
         ("train --kind=a --nodes=1 --out=no/such", "its directory is missing"),
         ("plain --nodes=1", "has no gang"),
+        ("train --nodes=1 --vary=kind", "name an input and its values"),
+        ("train --nodes=1 --vary=kind=a --vary=kind=b", "names kind twice"),
+        ("train --nodes=1,2 --vary=kind=a,b --repeat=251", "more than 1000 jobs"),
+        ("repeats --nodes=1 --repeat=2", "both an input and an option of `oarlock scale`"),
     ],
 )
 def test_scale_refuses_a_wrong_call_before_it_runs_anything(project, words, message):

@@ -1,5 +1,6 @@
 //! The `oarlock` command: arguments in, terminal output and an exit status out.
 
+mod among;
 mod batch;
 pub mod config;
 mod get;
@@ -10,6 +11,7 @@ mod ls;
 mod metrics;
 mod models;
 mod run;
+pub mod scale;
 mod show;
 mod stacks;
 mod steer;
@@ -20,9 +22,11 @@ use std::io::{self, Write};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use oarlock_backends::kubernetes::yaml;
 use oarlock_types::{Installation, Signal};
+
+use crate::run::ForPython;
 
 #[derive(Parser)]
 #[command(name = "oarlock", bin_name = "oarlock", version)]
@@ -65,7 +69,7 @@ enum Command {
     /// Free the data that no run, cached result or model needs
     Gc(steer::GcArgs),
     /// Run a task at several numbers of nodes, and give its speed-up as a table, a CSV file and a plot
-    Scale(run::ScaleArgs),
+    Scale(scale::Args),
     /// Check a profile with a tiny job, and say how to mend what is wrong
     Doctor(run::DoctorArgs),
     /// Export a workflow as a graph or a Kubeflow pipeline, or a task as a Kubeflow job
@@ -122,38 +126,37 @@ enum Ending {
 }
 
 impl Ending {
-    fn status(self) -> i32 {
-        match self {
+    fn exit(self) -> Next {
+        Next::Exit(match self {
             Self::Success => 0,
             Self::FailedRun => 1,
             Self::WrongCall => 2,
             Self::Signalled(signal) => 128 + signal.0,
             Self::OfPod(status) => status,
-        }
+        })
     }
 }
 
 /// Runs the command in `args`, whose first item is the program's name.
 pub fn main(args: Vec<OsString>, installation: Installation) -> Next {
-    let for_python = |command: run::ForPython| Next::Python(command.to_json());
-    let command = Cli::try_parse_from(&args).map(|cli| cli.command);
+    let parsed = among::parse(Cli::command(), &args)
+        .and_then(|(matches, late)| Ok((Cli::from_arg_matches(&matches)?.command, late)));
     // What runs in each of a thousand jobs must not ask the controller about them all.
-    if !matches!(command, Ok(Command::Batch(_) | Command::Pod(_) | Command::Node | Command::Agent { .. })) {
+    if !matches!(parsed, Ok((Command::Batch(_) | Command::Pod(_) | Command::Node | Command::Agent { .. }, _)))
+    {
         oarlock_store::consult(&oarlock_backends::Schedulers);
     }
-    let ending = match command {
-        Ok(Command::Scale(args)) => return for_python(run::ForPython::Scale(args)),
-        Ok(Command::Compile(args)) => return for_python(run::ForPython::Compile(args)),
-        Ok(Command::Doctor(args)) => return for_python(run::ForPython::Doctor(args)),
-        Ok(Command::Resume(args)) => match args.drop_checkpoints() {
-            Ok(()) => return for_python(run::ForPython::Resume(args.where_it_ran())),
-            Err(error) => Err(error),
-        },
-        Ok(Command::Run(args)) => match args.gather_options() {
-            Ok(args) => return for_python(run::ForPython::Run(args)),
-            Err(error) => Err(error),
-        },
-        Ok(command) => run(command, &args, installation),
+    let next = match parsed {
+        Ok((Command::Run(args), late)) => ForPython::Run(args).next(late),
+        Ok((Command::Scale(args), late)) => {
+            args.with_cases().and_then(|args| ForPython::Scale(args).next(late))
+        }
+        Ok((Command::Compile(args), late)) => ForPython::Compile(args).next(late),
+        Ok((Command::Doctor(args), late)) => ForPython::Doctor(args).next(late),
+        Ok((Command::Resume(args), late)) => {
+            args.drop_checkpoints().and_then(|()| ForPython::Resume(args.where_it_ran()).next(late))
+        }
+        Ok((command, _)) => run(command, &args, installation).map(Ending::exit),
         Err(error)
             if error.use_stderr()
                 && error.kind() != clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
@@ -162,22 +165,21 @@ pub fn main(args: Vec<OsString>, installation: Installation) -> Next {
         }
         Err(help) => help
             .print()
-            .map(|()| if help.use_stderr() { Ending::WrongCall } else { Ending::Success })
+            .map(|()| if help.use_stderr() { Ending::WrongCall } else { Ending::Success }.exit())
             .map_err(Error::from),
     };
-    let ending = ending.unwrap_or_else(|error| match error {
+    next.unwrap_or_else(|error| match error {
         // The reader has seen enough, as with `| head`.
         Error::Io(error) | Error::Store(oarlock_store::Error::Io(error))
             if error.kind() == io::ErrorKind::BrokenPipe =>
         {
-            Ending::Success
+            Ending::Success.exit()
         }
         error => {
             print_error(&error.to_string());
-            Ending::WrongCall
+            Ending::WrongCall.exit()
         }
-    });
-    Next::Exit(ending.status())
+    })
 }
 
 fn run(command: Command, line: &[OsString], installation: Installation) -> Result<Ending, Error> {

@@ -1,15 +1,14 @@
-//! `oarlock run`, `resume`, `scale`, `compile` and `doctor`. They call tasks, so Python takes over once the options are read.
+//! The commands that call tasks, which Python takes over once the options are read.
 
+use clap::builder::NonEmptyStringValueParser;
 use oarlock_driver::cluster::Venue;
 use serde::Serialize;
 
-use crate::Error;
+use crate::among::Late;
+use crate::{Error, Next};
 
 #[derive(clap::Args, Serialize)]
-pub(crate) struct Options {
-    /// Use this profile of oarlock.toml
-    #[arg(long, value_name = "PROFILE")]
-    on: Option<String>,
+pub(crate) struct Output {
     /// Print the run's id, and let it go on in the background
     #[arg(long)]
     detach: bool,
@@ -19,20 +18,13 @@ pub(crate) struct Options {
 }
 
 #[derive(clap::Args, Serialize)]
-#[command(after_help = "`oarlock run FILE NAME --help` lists the inputs of NAME.")]
-pub(crate) struct RunArgs {
-    #[command(flatten)]
-    #[serde(flatten)]
-    options: Options,
+pub(crate) struct Call {
+    /// Use this profile of oarlock.toml
+    #[arg(long, value_name = "PROFILE", value_parser = NonEmptyStringValueParser::new())]
+    on: Option<String>,
     /// Inputs in YAML, TOML or JSON; flags win over them
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = NonEmptyStringValueParser::new())]
     config: Option<String>,
-    /// Say what is cached and what would run, print a cluster's script or manifests, and run no task
-    #[arg(long, conflicts_with = "detach")]
-    dry_run: bool,
-    /// Run every task, and replace its cached result
-    #[arg(long)]
-    no_cache: bool,
     /// The Python file, a workflow or task in it, and its inputs: --epochs 5, or --hp.lr 0.1 for a field
     #[arg(
         required = true,
@@ -41,9 +33,23 @@ pub(crate) struct RunArgs {
         value_name = "FILE NAME [--INPUT VALUE]"
     )]
     words: Vec<String>,
-    /// The options that stood among the inputs.
-    #[arg(skip)]
-    late: Vec<&'static str>,
+}
+
+#[derive(clap::Args, Serialize)]
+#[command(after_help = "`oarlock run FILE NAME --help` lists the inputs of NAME.")]
+pub(crate) struct RunArgs {
+    #[command(flatten)]
+    #[serde(flatten)]
+    call: Call,
+    #[command(flatten)]
+    #[serde(flatten)]
+    output: Output,
+    /// Say what is cached and what would run, print a cluster's script or manifests, and run no task
+    #[arg(long, conflicts_with = "detach")]
+    dry_run: bool,
+    /// Run every task, and replace its cached result
+    #[arg(long)]
+    no_cache: bool,
 }
 
 #[derive(clap::Args, Serialize)]
@@ -53,40 +59,42 @@ pub(crate) struct ResumeArgs {
     /// Drop the checkpoints of its jobs, so that unfinished training starts again
     #[arg(long)]
     fresh: bool,
+    /// Use this profile of oarlock.toml
+    #[arg(long, value_name = "PROFILE")]
+    on: Option<String>,
     #[command(flatten)]
     #[serde(flatten)]
-    options: Options,
+    output: Output,
+}
+
+#[derive(Clone, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Form {
+    /// A workflow's jobs and edges, as YAML
+    Graph,
+    /// The same, as a diagram
+    Mermaid,
+    /// A Kubeflow pipeline
+    Kfp,
+    /// A task, for Kubeflow's PyTorch operator
+    Pytorchjob,
+    /// A task, for its TensorFlow operator
+    Tfjob,
+    /// A task, for Kubeflow Trainer
+    Trainjob,
 }
 
 #[derive(clap::Args, Serialize)]
-#[command(override_usage = "oarlock scale FILE NAME --nodes N,... [OPTIONS] [--INPUT VALUE]...")]
-#[command(after_help = "\
-Options, before FILE or among the inputs:
-      --nodes <N,...>            The numbers of nodes, or of TensorFlow's workers
-      --vary <INPUT=VALUE,...>   An input to take each of these values, such as strategy=ddp,fsdp
-      --repeat <N>               Run each case this often, and take the median [default: 1]
-      --out <PATH>               Write PATH.csv and PATH.svg [default: scale-NAME]
-      --config <FILE>            Inputs in YAML, TOML or JSON
-      --on <PROFILE>             Use this profile of oarlock.toml
-      --json                     Print one JSON object, and everything else on standard error")]
-pub(crate) struct ScaleArgs {
-    /// The Python file, a task in it that has a gang, and its inputs as for `run`
-    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "FILE NAME")]
-    words: Vec<String>,
-}
-
-#[derive(clap::Args, Serialize)]
-#[command(override_usage = "oarlock compile FILE NAME --to FORM [OPTIONS] [--INPUT VALUE]...")]
-#[command(after_help = "\
-Options, before FILE or among the inputs:
-      --to <FORM>        graph or mermaid: a workflow's jobs and edges; kfp: a Kubeflow pipeline;
-                         pytorchjob, tfjob or trainjob: a task as a resource of that operator
-      --config <FILE>    Inputs in YAML, TOML or JSON
-      --on <PROFILE>     The Kubernetes profile with the store, the image and the pods' settings")]
+#[command(
+    after_help = "Options may also stand among the inputs. `oarlock compile FILE NAME --help` lists those."
+)]
 pub(crate) struct CompileArgs {
-    /// The Python file, a workflow or task in it, and its inputs as for `run`
-    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "FILE NAME")]
-    words: Vec<String>,
+    /// What to print
+    #[arg(long, required = true, value_name = "FORM")]
+    to: Option<Form>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    call: Call,
 }
 
 #[derive(clap::Args, Serialize)]
@@ -108,18 +116,26 @@ pub(crate) struct DoctorArgs {
 pub(crate) enum ForPython {
     Run(RunArgs),
     Resume(ResumeArgs),
-    Scale(ScaleArgs),
+    Scale(crate::scale::Args),
     Compile(CompileArgs),
     Doctor(DoctorArgs),
 }
 
 impl ForPython {
-    /// With `queues`, which says that jobs wait in a cluster's queue. The driver reports a faulty profile.
-    pub(crate) fn to_json(&self) -> String {
+    /// `queues` says that jobs wait in a cluster's queue. The driver reports a faulty profile.
+    pub(crate) fn next(&self, late: Late) -> Result<Next, Error> {
         let mut json = serde_json::json!(self);
+        if let Some(file) = json["words"][0].as_str().filter(|file| file.starts_with('-')) {
+            let command = json["command"].as_str().unwrap_or_default();
+            return Err(Error::Usage(format!(
+                "`oarlock {command}` has no option {file}; inputs come after FILE and NAME"
+            )));
+        }
+        json["late"] = late.options.into();
+        json["wants_help"] = late.wants_help.into();
         let venue = || Venue::of(&oarlock_store::profile(json["on"].as_str()).ok()?);
         json["queues"] = (json["detach"] == true && venue().is_some_and(|venue| venue.queues())).into();
-        json.to_string()
+        Ok(Next::Python(json.to_string()))
     }
 }
 
@@ -127,13 +143,12 @@ impl ResumeArgs {
     /// A run goes on where it ran, unless the user names another place or this checkout lacks its profile.
     pub(crate) fn where_it_ran(mut self) -> Self {
         let earlier = || {
-            let chosen =
-                oarlock_store::profile(self.options.on.as_deref()).ok().filter(|it| it.name.is_none())?;
+            let chosen = oarlock_store::profile(self.on.as_deref()).ok().filter(|it| it.name.is_none())?;
             let store = oarlock_store::Store::open(chosen.location().ok()?).ok()?;
             let name = store.find(&self.run).ok()?.view().ok()?.beginning.origin?.profile?;
             (oarlock_store::locate(Some(&name)).ok()?.place == store.location.place).then_some(name)
         };
-        self.options.on = earlier().or(self.options.on);
+        self.on = earlier().or(self.on);
         self
     }
 
@@ -141,7 +156,7 @@ impl ResumeArgs {
         if !self.fresh {
             return Ok(());
         }
-        let store = oarlock_store::Store::open(oarlock_store::locate(self.options.on.as_deref())?)?;
+        let store = oarlock_store::Store::open(oarlock_store::locate(self.on.as_deref())?)?;
         let found = crate::lookup::Found::new(&store, &self.run)?;
         let refusal = match &found.view {
             _ if found.job.is_some() => "is a job, and only a run can be resumed",
@@ -154,45 +169,5 @@ impl ResumeArgs {
             }
         };
         Err(Error::Usage(format!("{} {refusal}", found.id())))
-    }
-}
-
-impl RunArgs {
-    /// People put options last, too. Those that matter before the file is loaded are taken out here, up to a `--`.
-    pub(crate) fn gather_options(mut self) -> Result<Self, Error> {
-        let mut words = std::mem::take(&mut self.words).into_iter();
-        while let Some(word) = words.next() {
-            let (name, value) =
-                word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value.into())));
-            let (name, flag) = match (name, value) {
-                ("--json", None) => ("json", &mut self.options.json),
-                ("--detach", None) => ("detach", &mut self.options.detach),
-                ("--dry-run", None) => ("dry_run", &mut self.dry_run),
-                ("--no-cache", None) => ("cache", &mut self.no_cache),
-                ("--on", value) => {
-                    self.options.on = Some(
-                        value.or_else(|| words.next()).ok_or(Error::Usage("--on needs a profile".into()))?,
-                    );
-                    ("on", &mut true)
-                }
-                _ => {
-                    let rest = if word == "--" { words.by_ref().collect() } else { Vec::new() };
-                    self.words.extend([word].into_iter().chain(rest));
-                    continue;
-                }
-            };
-            *flag = true;
-            self.late.push(name);
-        }
-        match self.words.first() {
-            _ if self.dry_run && self.options.detach => {
-                Err(Error::Usage("--dry-run and --detach cannot be used together".into()))
-            }
-            Some(file) if file.starts_with('-') => Err(Error::Usage(format!(
-                "`oarlock run` has no option {file}; inputs come after FILE and NAME"
-            ))),
-            Some(_) => Ok(self),
-            None => Err(Error::Usage("name the file to run".into())),
-        }
     }
 }

@@ -89,6 +89,13 @@ mod _native {
         oarlock_cli::yaml(&[value]).map_err(PyValueError::new_err)
     }
 
+    /// Returns the answer, and what came of writing the files: whether it worked, and a message.
+    #[pyfunction]
+    fn report_scaling(measured: &str) -> std::io::Result<(String, bool, String)> {
+        let (answer, written) = oarlock_cli::scale::report(serde_json::from_str(measured)?);
+        Ok((answer, written.is_ok(), written.unwrap_or_else(|error| error.to_string())))
+    }
+
     fn as_json(node: Result<config::Node, String>) -> PyResult<String> {
         Ok(serde_json::to_string(&node.map_err(PyValueError::new_err)?).map_err(std::io::Error::from)?)
     }

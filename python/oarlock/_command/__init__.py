@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import sys
-from typing import Any, TextIO
+from typing import Any
 
 from oarlock import _client
 from oarlock._errors import Cancelled, OarlockError, TaskFailed, Terminated
@@ -18,20 +18,8 @@ class WrongCall(Exception):
     pass
 
 
-def _explains(options: dict[str, Any], out: TextIO) -> bool:
-    from oarlock._command import flags, loading, usage
-
-    if is_asked := flags.wants_help(options["words"]):
-        file, name, target, _ = loading.named(options["words"], options["command"])
-        print(usage.text(target, file, name, options["command"]), file=out)
-    return is_asked
-
-
 def main(command: str) -> int:
-    options = json.loads(command)
-    if options["command"] in ("scale", "compile"):
-        options |= importlib.import_module(f"{__name__}.{options['command']}").options(options["words"])
-    options.setdefault("detach", False)
+    options: dict[str, Any] = {"detach": False, "json": False} | json.loads(command)
     if options["on"]:
         os.environ["OARLOCK_ON"] = options["on"]
     # Then standard output is for this command's answer alone.
@@ -41,11 +29,13 @@ def main(command: str) -> int:
         os.dup2(2, 1)
     began: list[str] = []
     try:
-        if options["command"] in ("scale", "compile") and _explains(options, out):
+        if options["wants_help"]:
+            from oarlock._command import loading, usage
+
+            file, name, target, _ = loading.named(options["words"])
+            print(usage.text(target, file, name, options["command"]), file=out)
             return SUCCESS
         if options["command"] in ("scale", "compile", "doctor"):
-            if options.get("needs_driver", True):
-                _client.use(_client.driver())
             status: int = importlib.import_module(f"{__name__}.{options['command']}").main(options, out)
             return status
         from oarlock._command import run

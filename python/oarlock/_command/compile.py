@@ -4,9 +4,8 @@ import os
 import sys
 from typing import Any, TextIO
 
-from oarlock import _calls
+from oarlock import _calls, _client
 from oarlock._command import SUCCESS, WrongCall, flags, loading
-from oarlock._command.among import Parser
 from oarlock._compile import graph, kfp
 from oarlock._compile.trace import Trace
 from oarlock._errors import DryRunEnds
@@ -15,16 +14,6 @@ from oarlock._run import Manner
 from oarlock._task import Runnable, Task
 
 _GRAPHS = "graph", "mermaid"
-_FORMS = *_GRAPHS, "kfp", "pytorchjob", "tfjob", "trainjob"
-
-
-def options(words: list[str]) -> dict[str, Any]:
-    parser = Parser()
-    parser.add_argument("--to", required=True, choices=_FORMS)
-    parser.add_argument("--on")
-    given = parser.among(words)
-    on = given["on"] or os.environ.get("OARLOCK_ON") or "kubernetes"
-    return given | {"on": on, "json": False, "needs_driver": given["to"] not in _GRAPHS}
 
 
 def _say(message: str) -> None:
@@ -45,8 +34,11 @@ def _resource(target: Runnable[..., object], inputs: Inputs, operator: str) -> s
 
 
 def _text(options: dict[str, Any]) -> str:
-    file, _, target, words = loading.named(options["words"], "compile")
-    inputs = flags.inputs(target, words, None, [])
+    if options["to"] not in _GRAPHS:
+        os.environ["OARLOCK_ON"] = os.environ.get("OARLOCK_ON") or "kubernetes"
+        _client.use(_client.driver())
+    file, _, target, words = loading.named(options["words"])
+    inputs = flags.inputs(target, words, options)
     if options["to"] in _GRAPHS:
         (trace := Trace()).run(target, *inputs.arguments())
         if trace.branched_at:

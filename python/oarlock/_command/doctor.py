@@ -154,6 +154,7 @@ def _try_a_job(nodes: int) -> list[Finding]:
 
 
 def main(options: dict[str, Any], out: TextIO) -> int:
+    _client.use(_client.driver())
     findings = _examine(options["nodes"])
     is_sound = all(each.status != "problem" for each in findings)
     if options["json"]:

@@ -23,10 +23,6 @@ def parameters(target: Runnable[..., object]) -> dict[str, Field]:
     return fields
 
 
-def wants_help(words: list[str]) -> bool:
-    return "--help" in words or words[:1] == ["-h"]
-
-
 def _parse(words: list[str]) -> dict[str, Given]:
     """By dotted name. Each flag takes the words up to the next, and of a repeated flag the last counts."""
     flags: dict[str, list[str]] = {}
@@ -45,14 +41,12 @@ def _parse(words: list[str]) -> dict[str, Given]:
     return {name: words[0] if len(words) == 1 else Given(words, is_word=True) for name, words in each.items()}
 
 
-def inputs(
-    target: Runnable[..., object], words: list[str], config: str | None, late: list[str]
-) -> _inputs.Inputs:
-    """`late` are the options of `oarlock run` that stood among the flags."""
-    fields, flags = parameters(target), _parse(words)
-    for name in fields.keys() & set(late):
+def inputs(target: Runnable[..., object], words: list[str], options: dict[str, Any]) -> _inputs.Inputs:
+    fields, flags, config = parameters(target), _parse(words), options["config"]
+    for name in fields.keys() & set(options["late"]):
         raise WrongCall(
-            f"{name} is both an input and an option of `oarlock run`; put options before FILE, and inputs after `--`"
+            f"{name} is both an input and an option of `oarlock {options['command']}`; "
+            "put options before FILE, and inputs after `--`"
         )
     if "config" in flags and "config" not in fields:
         if not isinstance(file := flags.pop("config").content, str):

@@ -72,10 +72,8 @@ def _pick(module: types.ModuleType, file: str, name: str | None) -> Runnable[...
     raise WrongCall(f"{file} has no workflow or task {name}; {suggestion(name, list(found))}")
 
 
-def named(words: list[str], verb: str) -> tuple[str, str, Runnable[..., object], list[str]]:
+def named(words: list[str]) -> tuple[str, str, Runnable[..., object], list[str]]:
     """The file, the name as it was typed, the workflow or task that has it, and the words that are left."""
-    if not words:
-        raise WrongCall(f"name the file, and what in it to {verb}")
     file, *words = words
     name = words.pop(0) if words and not words[0].startswith("-") else None
     target = _pick(script(file), file, name)

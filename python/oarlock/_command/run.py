@@ -38,13 +38,10 @@ def main(options: dict[str, Any], out: TextIO, began: list[str]) -> int:
         target = loading.origin(found)
         result = _calls.resume(target, found, manner)
     else:
-        from oarlock._command import flags, usage
+        from oarlock._command import flags
 
-        file, name, target, words = loading.named(options["words"], "run")
-        if flags.wants_help(words):
-            print(usage.text(target, file, name, "run"), file=out)
-            return SUCCESS
-        inputs = flags.inputs(target, words, options["config"], options["late"])
+        _, _, target, words = loading.named(options["words"])
+        inputs = flags.inputs(target, words, options)
         if options["queues"] and isinstance(target, Task):
             # A lone job needs no second one to watch it.
             job = _calls.run_task(target, inputs, False, Manner(no_cache=manner.no_cache))

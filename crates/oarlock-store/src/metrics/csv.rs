@@ -8,7 +8,7 @@ use super::Curve;
 use crate::JobView;
 
 /// A spreadsheet would take some texts for formulas.
-fn as_text(text: &str) -> String {
+pub fn spreadsheet_text(text: &str) -> String {
     let is_formula = text.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']);
     format!("{}{text}", if is_formula { "'" } else { "" })
 }
@@ -22,7 +22,7 @@ pub fn write_csv<'a>(
     let write = || {
         table.write_record(["job", "task", "name", "rank", "step", "time", "value"])?;
         for (job, Curve { name, rank, points }) in curves {
-            let (task, name) = (as_text(&job.task), as_text(name));
+            let (task, name) = (spreadsheet_text(&job.task), spreadsheet_text(name));
             for point in points {
                 let time = Timestamp::from_microsecond(point.micros).ok();
                 table.serialize((&job.id, &task, &name, rank, point.step, time, point.value))?;

@@ -10,7 +10,7 @@ use oarlock_types::{ChunkKind, Number, Point, SYSTEM_PREFIX, split_job_id};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-pub use self::csv::write_csv;
+pub use self::csv::{spreadsheet_text, write_csv};
 pub use self::tensorboard::write_tensorboard;
 use crate::{JobView, LogReader, Result, Run, Store};
 
