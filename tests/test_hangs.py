@@ -93,6 +93,37 @@ def test_slow_progress_is_no_stall(project, work):
     project.launch("--nproc-per-node=2", "--stall-timeout=2", "train.py")
 
 
+@pytest.mark.parametrize("importer", ["fork server", "rank"])
+def test_waiting_for_a_peer_s_imports_is_no_stall(project, importer):
+    # Only libraries with a known name are preloaded.
+    project.library(
+        "scipy",
+        """
+        import os, time
+        try:
+            os.mkdir("warm")
+        except FileExistsError:
+            end = time.monotonic() + 5
+            while time.monotonic() < end: pass
+        """,
+    )
+    for number in range(50):
+        project.library(f"part{number}", "import time; time.sleep(0.1)")
+    imports = {
+        "fork server": "import scipy",
+        "rank": "[__import__(f'part{number}') for number in range(50 * probe.RANK)]",
+    }
+    project.flow(f"""
+        @ol.task(gang=ol.Torch(nodes=2, procs_per_node=1), stall_timeout=2)
+        def meet():
+            {imports[importer]}
+            probe.note("up")
+            probe.wait_for_notes("up", 2)
+    """)
+    [attempt] = project.result("meet")["jobs"][0]["attempts"]
+    assert all(bool(start["preloaded"]) == (importer == "fork server") for start in attempt["starts"])
+
+
 @pytest.mark.stores
 def test_tasks_have_stall_timeouts_and_stacks(project):
     project.flow("""

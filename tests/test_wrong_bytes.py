@@ -133,7 +133,7 @@ def test_the_agent_s_socket(held):
         [rank, {"open": {"series": "0"}}, {"captured": {"snapshot": snapshot, "len": 8}}],
         [
             watcher,
-            {"pulse": {"collectives": 1, "batches": 2, "is_computing": True}},
+            {"pulse": {"collectives": 1, "milestones": 2, "is_computing": True}},
             {"stacks": {"collectives": 1}},
         ],
     ]

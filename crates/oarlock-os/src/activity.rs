@@ -23,8 +23,12 @@ pub fn waits_for_thread(pid: i32) -> bool {
 /// The CPU time of a process and its descendants.
 pub fn cpu_ticks(pid: i32) -> u64 {
     let own: u64 = stat(pid).iter().skip(11).take(4).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
+    own + descendants_cpu_ticks(pid)
+}
+
+pub fn descendants_cpu_ticks(pid: i32) -> u64 {
     let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-    own + children.split_whitespace().filter_map(|child| child.parse().ok()).map(cpu_ticks).sum::<u64>()
+    children.split_whitespace().filter_map(|child| child.parse().ok()).map(cpu_ticks).sum()
 }
 
 /// Changes whenever a child's main thread reads or writes.

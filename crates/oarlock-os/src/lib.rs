@@ -11,7 +11,7 @@ mod signals;
 
 use std::io;
 
-pub use activity::{cpu_ticks, has_handler, io_mark, is_stopped, waits_for_thread};
+pub use activity::{cpu_ticks, descendants_cpu_ticks, has_handler, io_mark, is_stopped, waits_for_thread};
 pub use children::{Child, Children, Exit};
 pub use identity::{hostname, identify, is_alive, name_process, new_run_id, new_secret, this_process};
 pub use link::{Receiver, Sender, inherit, inherited, link, send_fds, unix_stream};

@@ -72,7 +72,7 @@ class _Watcher:
         return {
             "pulse": {
                 "collectives": sum(counts) if counts else None,
-                "batches": batches,
+                "milestones": batches + len(sys.modules),
                 "is_computing": self._is_computing(),
             }
         }

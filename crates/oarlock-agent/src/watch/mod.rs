@@ -33,9 +33,10 @@ pub(crate) enum Question {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Answer {
     /// `collectives` counts those of all groups, if the rank has peers in one.
+    /// `milestones` counts the batches that it has taken and the modules that it has imported.
     Pulse {
         collectives: Option<u64>,
-        batches: u64,
+        milestones: u64,
         is_computing: bool,
     },
     Stacks {
@@ -50,7 +51,7 @@ struct Watched {
     inspector: Option<oneshot::Sender<Option<u64>>>,
     collectives: Option<u64>,
     computed_at: Instant,
-    batches: u64,
+    milestones: u64,
     cpu_ticks: u64,
     /// It may wait for work for as long as it likes, and any work that it does is progress.
     is_excused: bool,
@@ -76,7 +77,7 @@ impl Watch {
             inspector: None,
             collectives: None,
             computed_at: Instant::now(),
-            batches: 0,
+            milestones: 0,
             cpu_ticks: 0,
             is_excused: false,
         };
@@ -127,8 +128,8 @@ impl Watch {
         self.with(caller, |rank| rank.questions = Some(questions));
         while let Some(answer) = answers.next().await {
             self.with(caller, |rank| match answer {
-                Answer::Pulse { collectives, batches, is_computing } => {
-                    rank.batches = batches;
+                Answer::Pulse { collectives, milestones, is_computing } => {
+                    rank.milestones = milestones;
                     (rank.owes_pulse, rank.collectives) = (false, collectives);
                     rank.computed_at = if is_computing { Instant::now() } else { rank.computed_at };
                 }
@@ -152,10 +153,11 @@ impl Watch {
             let collectives = ranks.values().filter_map(|rank| rank.collectives).reduce(u64::wrapping_add);
             // In a group, one rank may go on printing while all others wait for it.
             let signs = collectives.unwrap_or_else(|| node.output.written());
-            let latest = node
-                .keeper
-                .progress()
-                .map(|steps| (steps, signs, ranks.values().map(|rank| rank.batches).sum::<u64>()));
+            // A node that replaces a lost one has yet to import what its peers have preloaded.
+            let preloading =
+                ranks.is_empty().then(|| oarlock_os::descendants_cpu_ticks(std::process::id() as i32));
+            let milestones = ranks.values().map(|rank| rank.milestones).fold(0, u64::wrapping_add);
+            let latest = node.keeper.progress().map(|steps| (steps, signs, milestones, preloading));
             if latest.is_none() || latest != std::mem::replace(&mut mark, latest) {
                 moved_at = Instant::now();
             }
