@@ -43,36 +43,6 @@ def test_killed_it_ends_with_the_same_bits(project, ranks, options):
     assert [each["training"]["restored_from"] for each in project.attempts()] == [None, *["memory"] * 3]
 
 
-@pytest.mark.parametrize("has_room", [True, False])
-def test_a_snapshot_is_its_own_step_s_and_waits_only_without_room(project, has_room):
-    project.write(
-        "job.py",
-        f"""
-        import probe, torch
-        from oarlock.torch import Checkpointer
-        state = {{"large": torch.zeros(1 << 28, device="cuda"), "turned": torch.zeros(3, 5, device="cuda").T, "host": torch.zeros(1)}}
-        checkpoints = Checkpointer(state=state, path="kept")
-        checkpoints.restore()
-        probe.note("restored", values=sorted({{value for each in state.values() for value in each.unique().tolist()}}))
-        if not {has_room}:
-            torch.cuda.mem_get_info = lambda device: (1 << 30, 0)
-        for _ in range(3):
-            {BUSY}
-            for each in state.values():
-                each += 1
-            checkpoints.save()
-            is_ahead = not torch.cuda.current_stream().query()
-        for each in state.values():
-            each.fill_(-1)
-        probe.note("saved", is_ahead=is_ahead)
-        """,
-    )
-    for _ in range(2):
-        project.launch("job.py")
-    assert [note["values"] for note in project.notes("restored")] == [[0], [3]]
-    assert [note["is_ahead"] for note in project.notes("saved")] == [has_room] * 2
-
-
 def test_log_does_not_wait_for_the_gpu_and_nvml_is_read(project):
     project.write(
         "job.py",

@@ -9,8 +9,6 @@ import sys
 import time
 from typing import Any, Literal
 
-import torch
-
 from oarlock import _native
 from oarlock._rank import desk
 from oarlock.torch import _backward, _group
@@ -18,7 +16,6 @@ from oarlock.torch._checkpoint.accumulation import Accumulation
 from oarlock.torch._checkpoint.cadence import Cadence
 from oarlock.torch._checkpoint.keepers import Agent, Alone, Json, Keeper, Word
 from oarlock.torch._checkpoint.objects import Misfit, Optimizer, Position, generators, set_generators
-from oarlock.torch._checkpoint.staging import Stage
 from oarlock.torch._checkpoint.state import State
 from oarlock.torch._checkpoint.survey import Survey
 from oarlock.torch._cursor import Ending
@@ -84,7 +81,6 @@ class Checkpointer:
         series = series if path is None or "://" in series else os.path.abspath(os.path.expanduser(series))
         self._keeper: Keeper = Agent(series) if engine else Alone(series)
         self._words = self._keeper.words
-        self._stage = Stage() if engine and torch.cuda.is_available() else None
         self._cadence = Cadence(every == "auto", self._keeper.seconds_per_failure)
         self._step = self._saved = self._snapshots = 0
         # The highest index in use, once that is known.
@@ -250,19 +246,18 @@ class Checkpointer:
     def _exit(self) -> None:
         """Its peers may have left the process group by now."""
         if os.getpid() == self._pid and self._due and not hasattr(sys, "last_value"):
-            self._capture(self._due, compares=False, stage=None)
+            self._capture(self._due, compares=False)
 
     def _save(self, due: _Due) -> None:
         atexit.unregister(self._exit)
         self._snapshots += 1
-        # The first may come before training has shown how much memory it needs.
-        self._capture(due, self._snapshots.bit_count() == 1, self._stage if self._snapshots > 1 else None)
+        self._capture(due, compares=self._snapshots.bit_count() == 1)
         if due.is_awaited:
             self._wait()
         if self._winds_up:
             self._keeper.park()
 
-    def _capture(self, due: _Due, compares: bool, stage: Stage | None) -> None:
+    def _capture(self, due: _Due, compares: bool) -> None:
         began, one_off = time.monotonic_ns(), 0
 
         def memory(size: int) -> memoryview:
@@ -279,10 +274,9 @@ class Checkpointer:
             "world_size": self._state.ranks,
             "cost": self._cadence.agreed_cost,
         }
-        metadata = {} if due.metadata is None else due.metadata
-        length, rest = self._state.capture(about, metadata, compares, memory, stage)
+        length = self._state.capture(about, {} if due.metadata is None else due.metadata, compares, memory)
         self._index = index
-        self._keeper.captured(about | {"keep": self._keep, "urgency": due.urgency}, length, rest)
+        self._keeper.captured(about | {"keep": self._keep, "urgency": due.urgency}, length)
         self._saved, took = index, time.monotonic_ns() - began
         self._cadence.saved(took - one_off - self._state.one_off)
         self._words[Word.SAVING] += took

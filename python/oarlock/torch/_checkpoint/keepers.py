@@ -1,6 +1,5 @@
 """Who holds snapshots and stores them: the rank's agent, or the process itself where it has none."""
 
-import atexit
 import enum
 import json
 import mmap
@@ -9,14 +8,12 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from typing import Any, NoReturn
 
 from oarlock import _native
 from oarlock._context import context
-from oarlock._rank import desk, leaving
+from oarlock._rank import desk
 from oarlock.torch import _group
-from oarlock.torch._checkpoint.staging import Rest
 
 Json = dict[str, Any]
 
@@ -53,8 +50,6 @@ class Agent:
         self._connection = desk.connect(place, is_watcher=False)
         self._replies = self._connection.makefile("rb")
         self._slots: dict[tuple[str, int], memoryview] = {}
-        self._copier: threading.Thread | None = None
-        self._copy_error: Exception | None = None
         opened = self._ask("open", series=series)
         self.words = _mapped(opened["page"]).cast("Q")
         self.seconds_per_failure: float | None = opened["seconds_per_failure"]
@@ -69,14 +64,6 @@ class Agent:
             each.close()
 
     def _ask(self, request: str, **fields: object) -> Any:
-        if self._copier:
-            self._copier.join()
-        if error := self._copy_error:
-            self._copy_error = None
-            raise error
-        return self._exchange(request, **fields)
-
-    def _exchange(self, request: str, **fields: object) -> Any:
         desk.send(self._connection, {request: fields})
         answer = json.loads(self._replies.readline() or '{"error": "the agent is gone", "is_damage": false}')
         if "error" in answer:
@@ -104,29 +91,8 @@ class Agent:
             self._slots[free] = _mapped(free[0])
         return self._slots[free], is_new
 
-    def captured(self, snapshot: Json, length: int, rest: Rest | None) -> None:
-        """A thread does the rest, and later requests wait for it."""
-        fields = {"snapshot": snapshot | {"series": self._series}, "len": length}
-        if rest is None:
-            self._ask("captured", **fields)
-        else:
-            self._copier = threading.Thread(
-                None, self._finish, "oarlock-snapshot", (rest, fields), daemon=False
-            )
-            self._copier.start()
-
-    def _finish(self, rest: Rest, fields: Json) -> None:
-        try:
-            rest()
-            self._exchange("captured", **fields)
-        except Exception as error:
-            self._copy_error = error
-            atexit.register(self._fail_if_untold)
-
-    def _fail_if_untold(self) -> None:
-        if self._copy_error:
-            traceback.print_exception(self._copy_error)
-            leaving.now(1)
+    def captured(self, snapshot: Json, length: int) -> None:
+        self._ask("captured", snapshot=snapshot | {"series": self._series}, len=length)
 
     def wait(self, index: int) -> Json:
         return self._ask("wait", series=self._series, index=index)  # type: ignore[no-any-return]
@@ -176,8 +142,7 @@ class Alone:
             )
         return self._memory, is_new
 
-    def captured(self, snapshot: Json, length: int, rest: Rest | None) -> None:
-        assert rest is None, "only an agent's snapshots are staged"
+    def captured(self, snapshot: Json, length: int) -> None:
         parts = _group.together(self._shelf.write, snapshot["index"], _group.rank(), self._memory[:length])
         described = json.dumps(snapshot | {"series": self._series})
         _group.by_main(self._shelf.commit, described, f"[{','.join(parts)}]")

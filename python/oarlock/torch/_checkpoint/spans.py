@@ -67,11 +67,6 @@ def check(tensor: torch.Tensor, name: str) -> None:
 Move = tuple[torch.Tensor, int, int, int]
 
 
-def bytes_of(tensor: torch.Tensor, start: int, length: int) -> torch.Tensor:
-    whole = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-    return whole if length == whole.numel() else whole[start : start + length]
-
-
 def copy(buffer: Any, moves: list[Move], into_buffer: bool) -> None:
     direct = []
     for tensor, start, offset, length in moves:
@@ -82,11 +77,12 @@ def copy(buffer: Any, moves: list[Move], into_buffer: bool) -> None:
             direct.append((tensor.data_ptr() + start, offset, length))
         elif length:
             there = torch.frombuffer(buffer, dtype=torch.uint8, count=length, offset=offset)
+            whole = tensor.detach().resolve_conj().resolve_neg().contiguous()
+            here = whole.view(-1).view(torch.uint8)[start : start + length]
             if into_buffer:
-                there.copy_(bytes_of(tensor, start, length))
+                there.copy_(here)
             else:
-                whole = tensor.detach().resolve_conj().resolve_neg().contiguous()
-                bytes_of(whole, start, length).copy_(there)
+                here.copy_(there)
                 tensor.detach().copy_(whole)
     threads = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     _native.copy_spans(buffer, direct, into_buffer, min(threads, 8))

@@ -11,7 +11,6 @@ from oarlock.torch import _group
 from oarlock.torch._checkpoint import objects, spans, tree
 from oarlock.torch._checkpoint.objects import Misfit
 from oarlock.torch._checkpoint.reading import Reader
-from oarlock.torch._checkpoint.staging import Rest, Stage
 from oarlock.torch._checkpoint.writing import Layout
 
 _SAMPLED_ELEMENTS = 8
@@ -52,14 +51,9 @@ class State:
         return nodes, held, {key for name, keys in alike.items() if name not in self._unlike for key in keys}
 
     def capture(
-        self,
-        about: dict[str, object],
-        metadata: object,
-        compares: bool,
-        memory: Callable[[int], memoryview],
-        stage: Stage | None,
-    ) -> tuple[int, Rest | None]:
-        """Returns how much of the memory it fills. With `compares`, all ranks must call it together."""
+        self, about: dict[str, object], metadata: object, compares: bool, memory: Callable[[int], memoryview]
+    ) -> int:
+        """Returns how much of the memory it has filled. With `compares`, all ranks must call it together."""
         nodes, held, shared = self._flatten(metadata, compares)
         signature = (
             shared,
@@ -72,8 +66,8 @@ class State:
             self.one_off = (time.monotonic_ns() - began) * is_first
         layout = self._layout[1]
         header = layout.header(about=about, models=self._models, tree=nodes)
-        length = len(header) + layout.size
-        return length, layout.fill(memory(length), header, held, stage)
+        layout.fill(memory(len(header) + layout.size), header, held)
+        return len(header) + layout.size
 
     def load(self, reader: Reader) -> tuple[Any, dict[str, Any]]:
         """Returns the metadata, and the state of the random generators that were saved."""

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from oarlock.torch._checkpoint import spans
-from oarlock.torch._checkpoint.staging import Rest, Stage
 
 # A smaller tensor is never divided among ranks.
 _DIVISIBLE = 1 << 20
@@ -79,14 +78,10 @@ class Layout:
         text += b" " * (-(len(text) + 8) % _PAGE)
         return len(text).to_bytes(8, "little") + text
 
-    def fill(
-        self, memory: memoryview, header: bytes, tensors: dict[str, spans.Span], stage: Stage | None
-    ) -> Rest | None:
+    def fill(self, memory: memoryview, header: bytes, tensors: dict[str, spans.Span]) -> None:
         memory[: len(header)] = header
         moves = [(tensors[name].local, start, offset, length) for name, start, offset, length in self._moves]
-        moves, rest = stage.take(memory[len(header) :], moves) if stage else (moves, None)
         spans.copy(memory[len(header) :], moves, into_buffer=True)
-        return rest
 
 
 def _metadata(**values: object) -> str:
