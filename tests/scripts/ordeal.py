@@ -52,7 +52,7 @@ def train(data: ol.File, steps: int | None) -> tuple[int, nn.Module]:
                 return progress["step"], unwrap(model)
             if steps is None:
                 # The fewer steps, the sooner the unbroken run has repeated them.
-                time.sleep(0.02)
+                time.sleep(0.05)
                 if progress["step"] % 2 == 0 and all_reduce(has_to_stop(place)):
                     return progress["step"], unwrap(model)
     raise AssertionError
