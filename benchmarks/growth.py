@@ -68,7 +68,10 @@ def _row(what: str, size: int, calls: list[str], usual: list[list[float]], large
     small, big = (
         [statistics.median(each) for each in zip(*trials, strict=True)] for trials in (usual, large)
     )
-    names = [call.replace(_JOB, "Job").replace(" last", "").replace(" out", "") for call in calls]
+    names = [
+        call.replace(_JOB, "Job").partition(" last-")[0].replace(" last", "").replace(" out", "")
+        for call in calls
+    ]
     names = [
         "cached" if name == "run" and "run" in names[:at] else f"`{name}`" for at, name in enumerate(names)
     ]
