@@ -1,7 +1,6 @@
 """Loads what `encode` wrote."""
 
 import binascii
-import dataclasses
 import functools
 import io
 import json
@@ -72,9 +71,7 @@ def decode(
 
 def _record(kind: Any, stored: dict[str, object]) -> object:
     """Its class may have gained or lost fields since it was stored."""
-    is_tuple = issubclass(kind, tuple)
-    names = list(kind._fields if is_tuple else (field.name for field in dataclasses.fields(kind)))
-    if names != list(stored):
+    if (names := hints.field_names(kind)) != tuple(stored):
         fields = hints.fields(kind) or {}
         stored = {
             name: stored[name]
@@ -86,7 +83,7 @@ def _record(kind: Any, stored: dict[str, object]) -> object:
         }
         for name in (name for name, value in stored.items() if value is hints.MISSING):
             raise OarlockError(f"a stored {kind.__name__} lacks the field {name}; give that a default")
-    if is_tuple:
+    if issubclass(kind, tuple):
         return tuple.__new__(kind, stored.values())
     record = object.__new__(kind)
     vars(record).update(stored)

@@ -28,6 +28,7 @@ _BY_REPR = {str, bool, float, complex, types.NoneType}
 _LONGEST_TEXT = 64
 _MOST_FRAMES = 4000
 _AS_DICTS = collections.Counter, collections.defaultdict
+_IMMUTABLE = tuple, frozenset, enum.Enum, type, types.FunctionType, Data, Job
 _DEFINED_AT_RUN_TIME = 1 << 9
 # What differs between two definitions of one class, or appears only once it has been used.
 _NOT_OF_CLASSES = {
@@ -79,6 +80,8 @@ class Digester:
         # By its id: an object, and the text for meeting it again.
         self._met: dict[int, tuple[object, str]] = {}
         self._arrays: list[Any] = []
+        # The classes of the records that it has met, by their ids.
+        self._records: dict[int, type] = {}
 
     def digest(self, value: object) -> str:
         # It takes more frames for each level of an object than pickle does.
@@ -103,7 +106,7 @@ class Digester:
         return text if len(text) <= _LONGEST_TEXT else f"#{digest_of(text)}"
 
     def _all(self, values: Any, is_data: bool) -> list[str]:
-        if set(map(type, values)) <= _BY_REPR:
+        if _BY_REPR.issuperset(map(type, values)):
             return list(map(repr, values))
         return [self._text(value, is_data) for value in values]
 
@@ -123,14 +126,14 @@ class Digester:
         self._met[id(value)] = value, f"@{len(self._met)}"
         text = self._new(value, is_data)
         is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
-        if is_frozen or isinstance(
-            value, tuple | frozenset | enum.Enum | type | types.FunctionType | Data | Job
-        ):
+        if is_frozen or isinstance(value, _IMMUTABLE):
             self._met[id(value)] = value, text
         return text
 
     def _new(self, value: Any, is_data: bool) -> str:
         kind = type(value)
+        if id(kind) in self._records:
+            return self._reduced(value, is_data)
         if kind is list or kind is tuple:
             if len(value) > _LONGEST_TEXT and set(map(type, value)) <= _BY_REPR | {int}:
                 # This version of the format does not depend on who else refers to an object.
@@ -170,7 +173,8 @@ class Digester:
         is_record = (
             dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") or hasattr(kind, "__pydantic_fields__")
         )
-        is_record = is_record or kind.__name__ in ("Namespace", "SimpleNamespace")
+        if is_record := is_record or kind.__name__ in ("Namespace", "SimpleNamespace"):
+            self._records[id(kind)] = kind
         return self._reduced(value, is_data and is_record)
 
     def _data(self, data: Data) -> str:
@@ -198,9 +202,9 @@ class Digester:
         if isinstance(value, set | frozenset):
             args = (frozenset(value),)
         texts = [self._text(make), *self._all(args, is_data), self._text(state, is_data)]
-        return self._join(
-            "object", [*texts, *self._all(list(items or ()), False), *self._all(list(pairs or ()), False)]
-        )
+        for members in filter(None, (items, pairs)):
+            texts += self._all(list(members), False)
+        return self._join("object", texts)
 
     def _definition(self, value: Any) -> str:
         name = f"{value.__module__}:{value.__qualname__}"

@@ -15,7 +15,7 @@ from typing import IO, Any
 from oarlock._files import Data
 from oarlock._job import Job
 from oarlock._models import about
-from oarlock._values import arrays, decode, pickling
+from oarlock._values import arrays, decode, hints, pickling
 from oarlock._values.contents import Contents
 from oarlock._values.storage import Json
 
@@ -29,11 +29,17 @@ _DEEPEST = 32
 _REPEATS = 100_000
 _MOST_MODELS = 16
 _SIMPLE = {str, bool, types.NoneType}
+_CONTAINERS = dict, list, tuple, set, frozenset
 _as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 class TooLarge(ValueError):
     pass
+
+
+def _pickles_itself(kind: Any) -> bool:
+    hooks = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__"
+    return any(getattr(kind, name, None) is not getattr(object, name, None) for name in hooks)
 
 
 class Encoder:
@@ -179,9 +185,9 @@ class Encoder:
 
     def _container(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if isinstance(value, dict | list | tuple | set | frozenset) and not hasattr(value, "_fields"):
+        if isinstance(value, _CONTAINERS) and not hasattr(value, "_fields"):
             # Such as the OrderedDict of a model's weights.
-            self._needs_pickle |= kind not in (dict, list, tuple, set, frozenset)
+            self._needs_pickle |= kind not in _CONTAINERS
             if not self._may_enter(value, len(value)):
                 return None
             if not isinstance(value, dict):
@@ -214,16 +220,12 @@ class Encoder:
             self._needs_pickle |= bool(state)
             return dict(zip(value._fields, value, strict=False))  # type: ignore[attr-defined]
         if dataclasses.is_dataclass(kind):
-            names = [field.name for field in dataclasses.fields(kind)]
-            is_ordinary = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
-            is_ordinary = (
-                is_ordinary and kind.__getstate__ is object.__getstate__ and not hasattr(kind, "__setstate__")
-            )
-            self._needs_pickle |= (
-                not is_ordinary or set(state or ()) != set(names) or hasattr(kind, "__slots__")
-            )
+            names = hints.field_names(kind)
+            if kind not in self._classes:
+                self._needs_pickle |= _pickles_itself(kind)
+            self._needs_pickle |= set(state or ()) != set(names)
         elif hasattr(kind, "__pydantic_fields__"):
-            names, self._needs_pickle = list(kind.__pydantic_fields__), True
+            names, self._needs_pickle = tuple(kind.__pydantic_fields__), True
         else:
             return None
         return {name: getattr(value, name) for name in names if hasattr(value, name)}

@@ -43,6 +43,14 @@ def constant(value: object) -> Callable[[], object]:
 
 
 @functools.lru_cache(maxsize=1024)
+def field_names(kind: Any) -> tuple[str, ...]:
+    """All of a dataclass's or a NamedTuple's, also those that its constructor does not take."""
+    if issubclass(kind, tuple):
+        return tuple(kind._fields)
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
+@functools.lru_cache(maxsize=1024)
 def fields(kind: Any) -> dict[str, Field] | None:
     """Of a dataclass, a NamedTuple, a TypedDict or a pydantic model."""
     if not isinstance(kind, type):
