@@ -124,6 +124,23 @@ def test_waiting_for_a_peer_s_imports_is_no_stall(project, importer):
     assert all(bool(start["preloaded"]) == (importer == "fork server") for start in attempt["starts"])
 
 
+@pytest.mark.parametrize(("linger", "status"), [(0.5, 0), (999, 1)])
+def test_a_rank_that_waited_for_a_peer_that_has_finished_gets_its_time(project, linger, status):
+    project.flow(f"""
+        import time
+        @ol.task(gang=ol.Torch(nodes=2, procs_per_node=1), stall_timeout=3)
+        def meet():
+            if probe.RANK == 0:
+                probe.wait_for("done")
+                return time.sleep({linger})
+            for _ in range(40):
+                print(time.sleep(0.1))
+            open("done", "w").close()
+    """)
+    run = project.oarlock("run", "flow.py", "meet", status=status)
+    assert ("rank 0" in run.err and "is stuck" in run.err) == bool(status)
+
+
 @pytest.mark.stores
 def test_tasks_have_stall_timeouts_and_stacks(project):
     project.flow("""

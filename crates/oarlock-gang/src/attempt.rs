@@ -119,7 +119,11 @@ impl Attempt {
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let of_running = [self.settle_by, self.time_limit.map(|(at, _)| at)].into_iter().flatten().min();
-        let due = [self.vigil.deadline().or(of_running), self.winding_up.map(|(at, _)| at)];
+        let due = [
+            self.vigil.deadline().or(of_running),
+            self.winding_up.map(|(at, _)| at),
+            self.vigil.calm_until(),
+        ];
         self.stop_by.or(self.afterwork_until).or(due.into_iter().flatten().min())
     }
 
@@ -158,6 +162,7 @@ impl Attempt {
             }
             Report::StartOver if !self.evidence.has_symptoms() => self.stop(Signal::TERM, now, out),
             Report::Idle if self.stop_by.is_none() => {
+                self.vigil.finished(node, now + self.stall_timeout.unwrap_or(self.stall_warning));
                 self.lose(node, "went idle without a word of its ranks")
             }
             Report::Idle => drop(self.busy.remove(&node)),
@@ -198,7 +203,7 @@ impl Attempt {
             let message = format!("it ran past its timeout of {}", duration::brief(limit));
             self.evidence.struck(Failure::new(FailureKind::Timeout, message));
         }
-        let has_stalled = self.vigil.has_stalled(self.busy.len()) && !self.vigil.is_diagnosed;
+        let has_stalled = self.vigil.has_stalled(self.busy.len(), now) && !self.vigil.is_diagnosed;
         if let Some(sightings) = self.vigil.findings(now) {
             self.judge(sightings, has_settled, has_stalled, out);
         } else if has_settled || has_stalled || self.vigil.is_asked {

@@ -21,6 +21,8 @@ pub(crate) struct Vigil {
     /// The nodes that make no progress.
     slow: BTreeMap<NodeId, Pace>,
     stuck: usize,
+    /// The progress of a node that has finished counts until then.
+    calm_until: Option<Duration>,
     /// This stall has had its diagnosis.
     pub(crate) is_diagnosed: bool,
     /// `oarlock stacks` is waiting.
@@ -36,8 +38,20 @@ impl Vigil {
         self.is_diagnosed &= pace != Pace::Moving && self.stuck > 0;
     }
 
-    pub(crate) fn has_stalled(&self, nodes: usize) -> bool {
-        self.stuck > 0 && self.slow.len() >= nodes
+    /// Peers that have waited for it get as long to go on as if it had stayed.
+    pub(crate) fn finished(&mut self, node: NodeId, until: Duration) {
+        if !self.slow.contains_key(&node) {
+            self.calm_until = Some(until);
+        }
+    }
+
+    pub(crate) fn calm_until(&self) -> Option<Duration> {
+        self.calm_until
+    }
+
+    pub(crate) fn has_stalled(&mut self, nodes: usize, now: Duration) -> bool {
+        self.calm_until.take_if(|until| now >= *until);
+        self.calm_until.is_none() && self.stuck > 0 && self.slow.len() >= nodes
     }
 
     pub(crate) fn inspect(&mut self, nodes: &BTreeSet<NodeId>, now: Duration, out: &mut Vec<Command>) {
