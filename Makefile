@@ -14,7 +14,7 @@ ON_ONE_MACHINE := not s3 and not slurm and not kubernetes and not cuda and not c
 export PYO3_PYTHON := $(BIN)/python
 
 .PHONY: demo test test-all test-rust test-s3 test-slurm quick-slurm test-kubernetes test-cuda chaos beds quick lint format \
-	bench bench-slurm bench-kubernetes install
+	bench bench-slurm bench-kubernetes install lock
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/survive.py
@@ -89,6 +89,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+# Takes the newest libraries for the tests. Between such updates, no release of theirs can break a test.
+lock: $(VENV)/.tools
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --group dev --upgrade --no-header --no-annotate -o dev.lock
+
 bench: $(VENV)/.dev install $(VENV)/.horovod $(addprefix $(VENV)/peers/,flytekit flyte metaflow ray)
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
@@ -106,8 +110,8 @@ $(VENV)/.tools:
 	$(BIN)/python -m pip install --quiet uv 'maturin>=1.9.4,<2'
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.tools pyproject.toml
-	$(INSTALL) --group $*
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.tools pyproject.toml dev.lock
+	$(INSTALL) --group $* --constraint dev.lock
 	touch $@
 
 # PyPI has only its source, which takes minutes to build.
