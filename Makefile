@@ -13,7 +13,7 @@ in_bed = bed=$$(mktemp -d); trap 'tests/beds/$(1) down $$bed' EXIT; tests/beds/$
 ON_ONE_MACHINE := not s3 and not slurm and not kubernetes and not cuda and not chaos
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-all test-rust test-s3 test-slurm quick-slurm test-kubernetes test-cuda chaos beds quick lint format \
+.PHONY: demo test test-all test-rust test-conda test-s3 test-slurm quick-slurm test-kubernetes test-cuda chaos beds quick lint format \
 	bench bench-slurm bench-kubernetes install lock
 
 demo: $(VENV)/.demo install
@@ -26,6 +26,11 @@ test test-all: $(VENV)/.dev install $(VENV)/.horovod $(VENV)/.deepspeed test-rus
 
 test-rust: $(VENV)/.tools
 	cargo test --profile $(PROFILE) --workspace --tests --locked --quiet
+
+# The wheel on the newest Python, as conda builds it: for an old C library, so parts of `os` are missing. Needs micromamba.
+test-conda: $(VENV)/.dev install
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/conda --channel conda-forge 'python=3.15.*=*_cp315'
+	OTHER_PYTHON=$(abspath $(VENV))/conda/bin/python $(BIN)/pytest tests/test_install.py
 
 # The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
 test-s3: $(VENV)/.dev install

@@ -27,6 +27,11 @@ pub fn block_on<T>(main: impl Future<Output = T>) -> io::Result<T> {
     Ok(result)
 }
 
+/// A file with no path, which goes when its last descriptor is closed.
+pub fn memory_file(name: &str) -> io::Result<std::fs::File> {
+    Ok(rustix::fs::memfd_create(name, rustix::fs::MemfdFlags::CLOEXEC)?.into())
+}
+
 /// Sleeps until `deadline`, or for ever if there is none.
 pub async fn sleep_until(deadline: Option<tokio::time::Instant>) {
     match deadline {

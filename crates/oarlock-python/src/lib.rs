@@ -8,6 +8,7 @@ mod metrics;
 #[pyo3::pymodule]
 mod _native {
     use std::ffi::OsString;
+    use std::os::fd::{IntoRawFd, RawFd};
     use std::path::PathBuf;
 
     use oarlock_cli::{Next, config};
@@ -61,6 +62,12 @@ mod _native {
             }
             is_copy
         }
+    }
+
+    /// Conda's Python is built without `os.memfd_create`.
+    #[pyfunction]
+    fn memory_file(name: &str) -> std::io::Result<RawFd> {
+        oarlock_os::memory_file(name).map(IntoRawFd::into_raw_fd)
     }
 
     #[pyfunction]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from typing import Any, NoReturn
 
+from oarlock import _native
 from oarlock._rank import fork
 from oarlock._rank.channel import Channel
 from oarlock._rank.imports import Importer
@@ -156,7 +157,7 @@ class _Import:
         effects, module = self._effects, vars(warnings)
         filters, show = list(warnings.filters), module["_showwarnmsg_impl"]
         module["_showwarnmsg_impl"] = effects.warnings.append
-        streams = {fd: (os.dup(fd), os.memfd_create("output")) for fd in (1, 2)}
+        streams = {fd: (os.dup(fd), _native.memory_file("output")) for fd in (1, 2)}
         for fd, (_, memory) in streams.items():
             os.dup2(memory, fd)
         yield

@@ -47,7 +47,7 @@ class Sources:
         self._path = set(map(os.path.abspath, sys.path))
         self._pid = os.getpid()
         # Where forks, such as a loader's workers, leave what they have used.
-        self._from_forks = os.memfd_create("uses")
+        self._from_forks = _native.memory_file("uses")
         fcntl.fcntl(self._from_forks, fcntl.F_SETFL, os.O_APPEND)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 

@@ -11,6 +11,7 @@ import sys
 import time
 from typing import Any
 
+from oarlock import _native
 from oarlock._rank import desk
 
 # The agent's `watch/stacks.rs` has the same number.
@@ -105,7 +106,7 @@ class _Watcher:
 
 
 def start() -> None:
-    dump = os.memfd_create("oarlock-stacks")
+    dump = _native.memory_file("oarlock-stacks")
     # The agent empties it before each dump.
     dump, unappending = os.open(f"/proc/self/fd/{dump}", os.O_WRONLY | os.O_APPEND), dump
     os.close(unappending)

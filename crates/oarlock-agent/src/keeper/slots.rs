@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use memmap2::{Mmap, MmapOptions};
 use oarlock_os::{memory, off_loop};
 use oarlock_types::size;
-use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::fs::FallocateFlags;
 
 /// For the newest complete snapshot, one that is being written, and the next.
 pub(super) const PER_RANK: usize = 3;
@@ -54,7 +54,7 @@ pub(super) struct Content {
 
 /// A file with no name, which the size of `/dev/shm` does not limit.
 pub(super) fn in_memory() -> io::Result<File> {
-    Ok(rustix::fs::memfd_create("oarlock-snapshot", MemfdFlags::CLOEXEC)?.into())
+    oarlock_os::memory_file("oarlock-snapshot")
 }
 
 pub(super) struct Allocator {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use oarlock_types::lines::Lines;
 use oarlock_types::{Logged, Point};
-use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::fs::FallocateFlags;
 
 const AT_ONCE: u64 = 256 << 10;
 
@@ -23,7 +23,7 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub(super) fn new() -> io::Result<Self> {
-        let file = rustix::fs::memfd_create("oarlock-metrics", MemfdFlags::CLOEXEC)?.into();
+        let file = oarlock_os::memory_file("oarlock-metrics")?;
         Ok(Self { file, offset: 0, lines: Lines::default() })
     }
 
