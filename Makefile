@@ -10,7 +10,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates python -type
 # The name of a test bed, and the command to run in a new one.
 in_bed = bed=$$(mktemp -d); trap 'tests/beds/$(1) down $$bed' EXIT; tests/beds/$(1) up $$bed && \
 	tests/beds/$(1) exec $$bed $(2)
-ON_ONE_MACHINE := not s3 and not slurm and not kubernetes and not cuda and not chaos
+ON_ONE_MACHINE := not s3 and not slurm and not kubernetes and not cuda and not newest and not chaos
 export PYO3_PYTHON := $(BIN)/python
 
 .PHONY: demo test test-all test-rust test-conda test-s3 test-slurm quick-slurm test-kubernetes test-cuda chaos beds quick lint format \
@@ -30,7 +30,9 @@ test-rust: $(VENV)/.tools
 # The wheel on the newest Python, as conda builds it: for an old C library, so parts of `os` are missing. Needs micromamba.
 test-conda: $(VENV)/.dev install
 	micromamba create --quiet --yes --prefix $(abspath $(VENV))/conda --channel conda-forge 'python=3.15.*=*_cp315'
-	OTHER_PYTHON=$(abspath $(VENV))/conda/bin/python $(BIN)/pytest tests/test_install.py
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)/conda/bin/python --constraint dev.lock \
+		--reinstall-package oarlock dist/oarlock-*.whl pytest pytest-xdist psutil pyyaml pydantic attrs numpy
+	$(abspath $(VENV))/conda/bin/pytest -n 2 -m 'not frameworks and not s3' tests/test_newest_python.py tests/test_cache.py
 
 # The tests of workflows again, on a real MinIO in a network of its own. Needs root, Debian and micromamba.
 test-s3: $(VENV)/.dev install

@@ -85,9 +85,7 @@ def test_a_collective_s_timeout_is_blamed_on_the_absent_rank(project):
 def test_slow_progress_is_no_stall(project, work):
     setup = "import torch.distributed as dist; dist.init_process_group('gloo')" if "dist" in work else ""
     setup += "; import oarlock.torch as ot; batches = iter(ot.Loader(range(999), 1))" * ("batches" in work)
-    setup += (
-        "\nSPIN = 'import time\\nend = time.time() + 5\\nwhile time.time() < end: [x for x in range(999)]'"
-    )
+    setup += "\nSPIN = 'import time\\nend = time.time() + 5\\nwhile time.time() < end: sorted(map(lambda x: -x, range(999)))'"
     loop = "for _ in range(50):" if "sleep" in work else "while time.monotonic() < end:"
     project.write("train.py", f"import time\n{setup}\nend = time.monotonic() + 5\n{loop}\n    {work}")
     project.launch("--nproc-per-node=2", "--stall-timeout=2", "train.py")

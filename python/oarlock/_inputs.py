@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from oarlock import _annotations
 from oarlock._code.scan import Use
 from oarlock._errors import OarlockError
 from oarlock._job import Job
@@ -63,7 +64,7 @@ def bind(target: Runnable[..., object], args: Any, kwargs: Mapping[str, object])
     except TypeError as error:
         try:
             # A decorator may supply some of the arguments itself.
-            signature, function_hints = inspect.signature(target.fn, follow_wrapped=False), {}
+            signature, function_hints = _annotations.signature(target.fn, follow_wrapped=False), {}
             signature.bind(*args, **kwargs)
             if signature == target._signature or not _supplies_arguments(target, error):
                 raise error

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
 
+from oarlock import _annotations
 from oarlock._options import Options, TaskOptions
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Runnable(Generic[P, R]):
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
         try:
-            return inspect.signature(self.fn)
+            return _annotations.signature(self.fn)
         except ValueError:
             return inspect.signature(lambda *args, **kwargs: None)
 

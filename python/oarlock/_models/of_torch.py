@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oarlock import _annotations
 from oarlock._models.about import leaves, specs
 from oarlock._values.storage import Json
 
@@ -110,7 +111,7 @@ def _parameters_of_forward(model: nn.Module) -> list[inspect.Parameter]:
     with contextlib.suppress(TypeError, ValueError):
         return [
             each
-            for each in inspect.signature(model.forward).parameters.values()
+            for each in _annotations.signature(model.forward).parameters.values()
             if each.kind <= each.POSITIONAL_OR_KEYWORD
         ]
     return []

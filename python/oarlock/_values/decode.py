@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from oarlock import _annotations
 from oarlock._errors import OarlockError
 from oarlock._job import Job
 from oarlock._values import arrays, hints
@@ -31,7 +32,7 @@ def leaf(node: Json) -> object:
 
 def outline(kind: type) -> list[str]:
     """Enough to tell a class from another of its name."""
-    return [base.__qualname__ for base in kind.__mro__] + list(getattr(kind, "__annotations__", ()))
+    return [base.__qualname__ for base in kind.__mro__] + list(_annotations.of(kind))
 
 
 def class_of_main(name: str, its_outline: list[str], copy: bytes, as_of_today: bool = False) -> object:

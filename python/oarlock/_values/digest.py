@@ -14,8 +14,9 @@ import pathlib
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar, TypeVarTuple
+from typing import Any, ForwardRef, ParamSpec, TypeVar, TypeVarTuple
 
+from oarlock import _annotations
 from oarlock._code.scan import WHOLE, Use, scan
 from oarlock._files import Data
 from oarlock._job import Job
@@ -40,6 +41,7 @@ _NOT_OF_CLASSES = {
         "__signature__",
         "__annotations_cache__",
     ),
+    *("__annotate__", "__annotate_func__", "__classdictcell__"),
     *("_abc_impl", "_value2member_map_", "__pydantic_core_schema__", "__pydantic_validator__"),
     *("__pydantic_serializer__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
 }
@@ -168,6 +170,8 @@ class Digester:
             return self._definition(value)
         if isinstance(value, TypeVar | ParamSpec | TypeVarTuple):
             return repr(value)
+        if kind is ForwardRef:
+            return f"forward {value.__forward_arg__!r}"
         if isinstance(value, enum.Enum):
             return self._join("enum", [self._text(kind), repr(value.name), self._text(value.value)])
         is_record = (
@@ -244,7 +248,7 @@ class Digester:
             members["__pydantic_decorators__"] = [
                 (name, each.info) for group in groups for name, each in group.items()
             ]
-        members["__annotations__"] = getattr(kind, "__annotations__", {})
+        members["__annotations__"] = _annotations.of(kind)
         texts = (f"{name}:{self._text(members[name])}" for name in sorted(members))
         return self._join("class", [self._text(type(kind)), self._text(kind.__bases__), *texts])
 
@@ -264,7 +268,11 @@ class Digester:
         self.uses.update(code.uses(function.__globals__.get("__package__") or ""))
         texts.append(self.closure(function))
         for name in sorted(code.globals & function.__globals__.keys() - {"__file__", "__name__"}):
-            texts.append(self._global(name, function.__globals__[name], function.__globals__, code.names))
+            texts.append(
+                self._global(
+                    name, pickling.imported(function.__globals__[name]), function.__globals__, code.names
+                )
+            )
         return self._join("function", texts)
 
     def closure(self, function: Any) -> str:

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from oarlock import _annotations
 from oarlock._job import Job
 
 MISSING: Any = inspect.Parameter.empty
@@ -68,8 +69,7 @@ def fields(kind: Any) -> dict[str, Field] | None:
     for base in reversed(kind.__mro__):
         names = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
         hints |= {
-            name: _resolve(hint, names, {kind.__name__: kind})
-            for name, hint in inspect.get_annotations(base).items()
+            name: _resolve(hint, names, {kind.__name__: kind}) for name, hint in _annotations.of(base).items()
         }
     if dataclasses.is_dataclass(kind):
         found = {}

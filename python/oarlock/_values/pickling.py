@@ -4,14 +4,16 @@ import contextlib
 import functools
 import io
 import marshal
+import operator
 import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, ForwardRef
 
 import cloudpickle
 
+from oarlock import _annotations
 from oarlock._values import frameworks
 
 _LRU_CACHE = type(functools.cache(id))
@@ -21,6 +23,11 @@ _DEEPEST_SEARCH = 8
 def is_in_main(value: Any) -> bool:
     """It is a top-level definition of the main script, or of a notebook."""
     return value.__module__ == "__main__" and vars(sys.modules["__main__"]).get(value.__qualname__) is value
+
+
+def imported(value: Any) -> Any:
+    """What a `lazy import` stands for."""
+    return value.resolve() if type(value) is getattr(types, "LazyImportType", None) else value
 
 
 def cached_function(value: Any) -> Any:
@@ -76,7 +83,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return type(obj), (obj.func,), {"attrname": obj.attrname}
         if special := frameworks.reduce(obj):
             return special
-        reduced = super().reducer_override(obj)
+        if type(obj) is ForwardRef:
+            # It may hold all of its class's namespace.
+            return ForwardRef, (obj.__forward_arg__,)
+        if (target := imported(obj)) is not obj:
+            return operator.getitem, ([target], 0)
+        try:
+            reduced = super().reducer_override(obj)
+        except NameError:
+            obj.__annotations__ = _annotations.of(obj)
+            reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and "__annotate_func__" in vars(obj):
+            # cloudpickle's copy would have none.
+            reduced[2][0].pop("__classdictcell__", None)
+            reduced[2][0]["__annotations__"] = _annotations.of(obj)
         if isinstance(obj, type) and vars(obj).get("__slots__") and reduced is not NotImplemented:
             # cloudpickle's copy would keep its attributes in a `__dict__`, which the class itself lacks.
             reduced[1][3]["__slots__"] = vars(obj)["__slots__"]

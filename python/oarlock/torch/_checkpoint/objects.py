@@ -1,6 +1,5 @@
 """How each kind of object gives its state, and takes it back."""
 
-import inspect
 import random
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from oarlock import _annotations
 from oarlock._errors import Fatal
 from oarlock.torch import _backward, _group, _prepare, _stepping
 from oarlock.torch._checkpoint import spans
@@ -115,7 +115,7 @@ class Model(Saved):
         self.is_replicated &= not getattr(self.value, "_ddp_params_and_buffers_to_ignore", None)
         # The class's own, since a strategy refuses the instance's.
         self._give, self._take = type(self.value).state_dict, type(self.value).load_state_dict
-        is_standard = {"keep_vars", "kwargs"} & inspect.signature(self._give).parameters.keys()
+        is_standard = {"keep_vars", "kwargs"} & _annotations.signature(self._give).parameters.keys()
         self._options = {"keep_vars": True} if is_standard else {}
 
     def state(self) -> Any:
