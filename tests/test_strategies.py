@@ -279,3 +279,12 @@ def test_distribute_returns_the_trained_model(project, strategy):
     assert "epoch 7: mean evaluation loss 2.5" in project.oarlock("logs", "last").out
     shown = project.oarlock("show", "last-distribute").out
     assert "model    Linear(input: float32[4, 1]) -> float32[4, 1], with 2 parameters" in shown
+
+
+def test_fsdp_refuses_an_old_pytorch(monkeypatch):
+    import torch
+    from oarlock.torch import prepare
+
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.0"))
+    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.9 or newer"):
+        prepare(torch.nn.Linear(1, 1), strategy="fsdp")

@@ -39,6 +39,10 @@ class Fsdp(Strategy):
     alters_module = allows_unfreezing = is_state_spread = True
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        if torch.__version__ < "2.9":
+            raise RuntimeError(
+                f'strategy="fsdp" needs PyTorch 2.9 or newer; under {torch.__version__} it can reach wrong weights'
+            )
         _group.join(self.settings.backend)
         # `fully_shard` takes each rank's own weights for a part of the whole.
         share_weights(module)
