@@ -268,11 +268,7 @@ class Digester:
         self.uses.update(code.uses(function.__globals__.get("__package__") or ""))
         texts.append(self.closure(function))
         for name in sorted(code.globals & function.__globals__.keys() - {"__file__", "__name__"}):
-            texts.append(
-                self._global(
-                    name, pickling.imported(function.__globals__[name]), function.__globals__, code.names
-                )
-            )
+            texts.append(self._global(name, function.__globals__, code.names))
         return self._join("function", texts)
 
     def closure(self, function: Any) -> str:
@@ -291,7 +287,8 @@ class Digester:
             return f"module {value.__name__}"
         return self._text(value)
 
-    def _global(self, name: str, value: object, home: dict[str, Any], names: frozenset[str]) -> str:
+    def _global(self, name: str, home: dict[str, Any], names: frozenset[str]) -> str:
+        value = pickling.imported(home[name])
         is_code = isinstance(value, types.ModuleType | type | types.FunctionType | Runnable)
         if is_code or home is not vars(sys.modules["__main__"]):
             return self._variable(value, names)

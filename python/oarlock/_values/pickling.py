@@ -17,6 +17,7 @@ from oarlock import _annotations
 from oarlock._values import frameworks
 
 _LRU_CACHE = type(functools.cache(id))
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _DEEPEST_SEARCH = 8
 
 
@@ -27,7 +28,7 @@ def is_in_main(value: Any) -> bool:
 
 def imported(value: Any) -> Any:
     """What a `lazy import` stands for."""
-    return value.resolve() if type(value) is getattr(types, "LazyImportType", None) else value
+    return value.resolve() if type(value) is _LAZY_IMPORT else value
 
 
 def cached_function(value: Any) -> Any:
@@ -93,11 +94,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         except NameError:
             obj.__annotations__ = _annotations.of(obj)
             reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and reduced is not NotImplemented and "__annotate_func__" in vars(obj):
+        if not isinstance(obj, type) or reduced is NotImplemented:
+            return reduced
+        if "__annotate_func__" in vars(obj):
             # cloudpickle's copy would have none.
             reduced[2][0].pop("__classdictcell__", None)
             reduced[2][0]["__annotations__"] = _annotations.of(obj)
-        if isinstance(obj, type) and vars(obj).get("__slots__") and reduced is not NotImplemented:
+        if vars(obj).get("__slots__"):
             # cloudpickle's copy would keep its attributes in a `__dict__`, which the class itself lacks.
             reduced[1][3]["__slots__"] = vars(obj)["__slots__"]
         return reduced
