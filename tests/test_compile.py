@@ -215,12 +215,16 @@ def test_the_api_server_takes_an_operator_s_resource_and_its_pods_train(project,
     if not (schemas := os.environ.get("KUBEFLOW_SCHEMAS")):
         pytest.skip("needs KUBEFLOW_SCHEMAS, a directory with Kubeflow's *.crd.yaml.gz")
     schema = gzip.decompress(Path(schemas, f"{kind}s.crd.yaml.gz").read_bytes()).decode()
-    name = cluster.kubectl("apply", "--server-side", "-oname", "-f-", input=schema).strip()
+    name = cluster.kubectl("apply", "--server-side", "-oname", "-f-", input=schema).strip().partition("/")[2]
     project.flow(TRAINS)
     text = project.oarlock("compile", "flow.py", kind, "--to", kind, "--steps=20").out
     project.oarlock("gc")
-    cluster.kubectl("wait", "--for=condition=Established", name)
-    subprocess.run(["kubectl", "api-resources"], check=True, capture_output=True)
+
+    def served():
+        """`kubectl wait` fails on a CRD that has no conditions yet, and this while another test adds one."""
+        return subprocess.run(["kubectl", "api-resources", "-oname"], capture_output=True, text=True).stdout
+
+    until(lambda: name in served().split(), f"the API server to serve {name}", pause=0.5)
     resource = json.loads(cluster.kubectl("create", "--validate=strict", "-ojson", "-f-", input=text))
     for run in range(2 if kind == "pytorchjob" else 1):
         for rank, (container, pod, variables) in reversed(list(enumerate(as_its_operator_would(resource)))):

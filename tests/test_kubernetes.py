@@ -280,7 +280,7 @@ def test_a_second_ctrl_c_skips_the_grace_period(project, cluster):
 
 def test_jobs_wait_for_a_quota_and_a_resume_goes_on_where_the_run_ran(project, cluster):
     cluster.kubectl("create", "quota", "few", "--hard=count/jobs.batch=1")
-    cluster.kubectl("wait", "quota/few", "--for=jsonpath={.status.used}")
+    until(lambda: cluster.get("quota")[0]["status"].get("used"), "the quota to hold", pause=0.2)
     text = "@ol.task\ndef where(_):\n    return 'OARLOCK_POD' in os.environ\n@ol.workflow\ndef main():\n    return where.map({})"
     project.flow(text.format("[1, 2]) + 1 / (0"))
     assert "waits: jobs.batch" in project.oarlock("run", "flow.py", status=1).err

@@ -238,7 +238,7 @@ def test_a_table_on_s3(project):
 
 
 def test_a_table_may_be_larger_than_memory(project, small_cgroup):
-    rows = np.arange(8000, dtype="int32").repeat(20_000).reshape(8000, -1)
+    rows = np.arange(8000, dtype="int64").repeat(10_000).reshape(8000, -1)
     ol.Table.write(project.dir / "t.parquet", x=rows)
     project.write(
         "job.py",
